@@ -1,0 +1,27 @@
+"""The one exception that stands for a mistake in the user's input."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A file, model or option that cannot be used. The message is one line that names the cause."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest match or the list."""
+    choices = list(known)
+    near = get_close_matches(name, choices, n=1, cutoff=0.75)
+    hint = f"did you mean {near[0]!r}?" if near else f"choose from {some(choices, 40)}"
+    return InputError(f"unknown {kind} {name!r}: {hint}")
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and how many are left out."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
