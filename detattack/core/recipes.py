@@ -1,0 +1,101 @@
+"""A recipe holds the parts of a gradient attack that depend on neither the model nor the goal."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch import Tensor
+
+from detattack.core import rules, transforms
+from detattack.core.rules import Rule
+from detattack.core.transforms import Transform
+from detattack.errors import unknown
+
+Schedule = Callable[[int, int, float], float]
+"""The step length, from the step's number (0 first), the number of steps and eps."""
+
+
+def even(step: int, steps: int, eps: float) -> float:
+    """Steps that just reach the edge of the budget."""
+    return eps / steps
+
+
+def quarter(step: int, steps: int, eps: float) -> float:
+    """PGD's usual eps/4."""
+    return eps / 4
+
+
+def shrinking(first: float, last: float) -> Schedule:
+    """A straight line between two multiples of eps."""
+    return lambda step, steps, eps: eps * (first + (last - first) * step / max(steps - 1, 1))
+
+
+def constant(length: float) -> Schedule:
+    return lambda step, steps, eps: length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    rule: Rule = rules.plain
+    transforms: tuple[Transform, ...] = ()
+    smoothing: Callable[[Tensor], Tensor] | None = None
+    """Applied to each gradient before the rule sees it."""
+    schedule: Schedule = even
+    steps: int = 10
+    random_start: bool = False
+    rounded: bool = False
+    """Show the model whole grey levels at every step, and keep the fractions only as the search's memory."""
+    normalise: Callable[[Tensor], Tensor] | None = None
+    """Turns a direction into a step of unit length; the budget's own norm by default."""
+
+    def then(self, *more: Transform) -> "Recipe":
+        return replace(self, transforms=self.transforms + more)
+
+    def combined(self, names: Iterable[str]) -> "Recipe":
+        """This recipe with the named `PARTS`."""
+        recipe = self
+        for name in names:
+            if name not in PARTS:
+                raise unknown("attack part", name, PARTS)
+            recipe = PARTS[name](recipe)
+        return recipe
+
+    def overridden(self, steps: int | None, step_size: float | None) -> "Recipe":
+        """This recipe with the user's settings, where there are any."""
+        schedule = self.schedule if step_size is None else constant(step_size)
+        return replace(self, steps=self.steps if steps is None else steps, schedule=schedule)
+
+
+def _rule(rule: Rule) -> Callable[[Recipe], Recipe]:
+    return lambda recipe: replace(recipe, rule=rule)
+
+
+def _adds(*more: Transform) -> Callable[[Recipe], Recipe]:
+    return lambda recipe: recipe.then(*more)
+
+
+_TWENTY = partial(transforms.repeat, times=20)
+
+PARTS: dict[str, Callable[[Recipe], Recipe]] = {
+    "momentum": _rule(rules.momentum),
+    "mi-fgsm": _rule(rules.momentum),
+    "ni-fgsm": _rule(partial(rules.momentum, look_ahead=True)),
+    "vmi-fgsm": _rule(rules.variance_tuned),
+    "nam": _rule(partial(rules.adam, nesterov=True)),
+    "dim": _adds(transforms.resize_and_pad),
+    "tim": lambda recipe: replace(recipe, smoothing=transforms.gaussian_smoothing),
+    "sim": _adds(transforms.scales),
+    "admix": _adds(transforms.admix, transforms.scales),
+    "pam": _adds(transforms.paths),
+    "bsr": _adds(_TWENTY, transforms.shuffle_and_rotate),
+    "bsr-shuffle": _adds(_TWENTY, partial(transforms.shuffle_and_rotate, degrees=0)),
+    "bsr-rotate": _adds(_TWENTY, partial(transforms.shuffle_and_rotate, shuffle=False)),
+    "tbaa": lambda recipe: replace(recipe, rule=rules.tbaa).then(transforms.speckle),
+    "tbaa-no-abn": lambda recipe: replace(recipe, rule=partial(rules.tbaa, abn=False)).then(transforms.speckle),
+    "tbaa-no-qhm": lambda recipe: replace(recipe, rule=partial(rules.tbaa, qhm=False)).then(transforms.speckle),
+    "tbaa-no-st": _rule(rules.tbaa),
+    "abn": _rule(partial(rules.tbaa, qhm=False)),
+    "qhm": _rule(partial(rules.tbaa, abn=False)),
+    "st": _adds(transforms.speckle),
+}
+"""What may follow a `+` in an attack's name, for detectors and classifiers alike."""

@@ -1,0 +1,201 @@
+"""Input transforms: the loop averages the gradient over their copies. One that moves pixels moves boxes too."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detattack.core.pixels import per_image
+from detattack.core.randomness import Randomness
+from detattack.errors import InputError
+
+Warp = Callable[[int, Tensor], Tensor]
+"""Where the boxes of one row of the batch went. Boxes are corners, as fractions of the image."""
+
+Partners = Callable[[int, np.random.Generator], Tensor]
+"""Draws another image, of another class where there are classes, for the image at a position of the batch."""
+
+
+@dataclass(frozen=True)
+class View:
+    """One transformed copy of those images of the batch that are still being attacked."""
+
+    images: Tensor
+    index: list[int]
+    rng: Randomness
+    warps: tuple[Warp, ...] = ()
+    partners: Partners | None = field(default=None, repr=False)
+
+    def showing(self, images: Tensor, warp: Warp | None = None) -> "View":
+        return replace(self, images=images, warps=(*self.warps, warp) if warp else self.warps)
+
+    def move(self, row: int, boxes: Tensor) -> Tensor:
+        for warp in self.warps:
+            boxes = warp(row, boxes)
+        return boxes
+
+
+Transform = Callable[[View], Iterator[View]]
+
+
+def copies(view: View, transforms: Sequence[Transform]) -> Iterator[View]:
+    """Every combination of the transforms' copies, made one at a time to bound memory."""
+    if not transforms:
+        yield view
+        return
+    for copy in transforms[0](view):
+        yield from copies(copy, transforms[1:])
+
+
+def repeat(view: View, *, times: int) -> Iterator[View]:
+    """Put before a random transform, to average over several of its draws."""
+    for _ in range(times):
+        yield view
+
+
+def scales(view: View, *, count: int = 5) -> Iterator[View]:
+    """SIM (Lin et al. 2020)."""
+    for i in range(count):
+        yield view.showing(view.images / 2**i)
+
+
+def admix(view: View, *, count: int = 3, strength: float = 0.2) -> Iterator[View]:
+    """The mixing half of Admix (Wang et al. 2021); `scales` follows it."""
+    if view.partners is None:
+        raise InputError("admix mixes in other images of a data set, so it needs a run over one")
+    for _ in range(count):
+        others = torch.stack([view.partners(i, stream) for i, stream in zip(view.index, view.rng.streams)])
+        yield view.showing(view.images + strength * others)
+
+
+def paths(view: View) -> Iterator[View]:
+    """PAM (Zhang et al. 2023), with its learned path length taken as 1."""
+    yield view
+    for grey in (0.0, 0.5, 1.0):
+        for i in range(1, 5):
+            yield view.showing(view.images / 2**i + (1 - 2**-i) * grey)
+
+
+def resize_and_pad(view: View, *, chance: float = 0.5, growth: float = 1.1) -> Iterator[View]:
+    """DIM (Xie et al. 2019): enlarge, pad with zeros at random, and shrink back."""
+    size = np.array(view.images.shape[2:])
+    outer = np.maximum((size * growth).astype(int), size + 1)
+    images, placements = [], []
+    for image, stream in zip(view.images.split(1), view.rng.streams):
+        scale, shift = np.ones(2), np.zeros(2)
+        if stream.random() < chance:
+            inner = size + (stream.random() * (outer - size)).astype(int)
+            before = stream.integers(outer - inner + 1)
+            (top, left), (bottom, right) = before.tolist(), (outer - inner - before).tolist()
+            image = F.pad(F.interpolate(image, inner.tolist(), mode="bilinear"), (left, right, top, bottom))
+            image = F.interpolate(image, size.tolist(), mode="bilinear")
+            scale, shift = inner / outer, before / outer
+        images.append(image)
+        placements.append([np.tile(values[::-1], 2).tolist() for values in (scale, shift)])
+
+    def warp(row: int, boxes: Tensor) -> Tensor:
+        scale, shift = boxes.new_tensor(placements[row])
+        return boxes * scale + shift
+
+    yield view.showing(torch.cat(images), warp)
+
+
+def _cut(length: int, blocks: int, shuffle: bool, stream: np.random.Generator) -> np.ndarray:
+    """Random strips along one axis, in their new order: rows of new start, old start and length."""
+    cuts = np.sort(stream.choice(np.arange(1, length), blocks - 1, replace=False))
+    starts, lengths = np.r_[0, cuts], np.diff(np.r_[0, cuts, length])
+    order = stream.permutation(blocks) if shuffle else np.arange(blocks)
+    return np.stack([np.cumsum(lengths[order]) - lengths[order], starts[order], lengths[order]])
+
+
+def shuffle_and_rotate(view: View, *, blocks: int = 2, degrees: float = 24, shuffle: bool = True) -> Iterator[View]:
+    """One copy for BSR (Wang et al. 2024), as a single resampling of the whole batch."""
+    images, streams = view.images, view.rng.streams
+    batch, _, height, width = images.shape
+    rows, columns = (
+        torch.from_numpy(np.stack([_cut(length, blocks, shuffle, stream) for stream in streams])).to(images)
+        for length in (height, width)
+    )
+    angles = ((2 * view.rng.numbers(blocks, blocks) - 1) * math.radians(degrees)).to(images)
+
+    def along(strips: Tensor, length: int, shape: tuple[int, ...]) -> list[Tensor]:
+        """For each output pixel: its strip, its offset from the strip's middle, the old middle, half the length."""
+        at = torch.arange(length, device=images.device) + 0.5
+        strip = (at[None, :, None] > strips[:, :1]).sum(2) - 1
+        new, old, extent = strips.gather(2, strip[:, None].expand(-1, 3, -1)).unbind(1)
+        return [part.reshape(shape) for part in (strip, at - new - extent / 2, old + extent / 2, extent / 2)]
+
+    row, dy, middle_y, half_y = along(rows, height, (batch, height, 1))
+    column, dx, middle_x, half_x = along(columns, width, (batch, 1, width))
+    cos, sin = (
+        values.gather(1, row.expand(-1, -1, blocks)).gather(2, column.expand(-1, height, -1))
+        for values in (angles.cos(), angles.sin())
+    )
+    x, y = cos * dx - sin * dy, sin * dx + cos * dy
+    inside = (x.abs() <= half_x) & (y.abs() <= half_y)
+    grid = torch.stack([(x + middle_x) * (2 / width) - 1, (y + middle_y) * (2 / height) - 1], -1)
+
+    def warp(i: int, boxes: Tensor) -> Tensor:
+        """A box follows the block that holds its centre, and keeps its size."""
+        extent = boxes.new_tensor([width, height])
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 * extent
+        strip, offset, middle = [], [], []
+        for at, (new, old, length) in zip(centres.T, (columns[i], rows[i])):
+            strip.append(((at[:, None] - old - length / 2).abs() - length / 2).argmin(1))
+            offset.append(at - (old + length / 2)[strip[-1]])
+            middle.append((new + length / 2)[strip[-1]])
+        turned = torch.complex(*offset) * torch.exp(-1j * angles[i, strip[1], strip[0]])
+        moved = torch.view_as_real(turned) + torch.stack(middle, 1)
+        return boxes + ((moved - centres) / extent).repeat(1, 2)
+
+    yield view.showing(F.grid_sample(images, grid, align_corners=False) * inside[:, None], warp)
+
+
+def _separable(images: Tensor, taps: Tensor) -> Tensor:
+    channels, reach = images.shape[1], len(taps) // 2
+    kernel = torch.outer(taps, taps).to(images).expand(channels, 1, -1, -1)
+    return F.conv2d(images, kernel, padding=reach, groups=channels)
+
+
+def gaussian_smoothing(gradient: Tensor, *, side: int = 7) -> Tensor:
+    """TIM (Dong et al. 2019): a Gaussian that reaches three standard deviations at the kernel's edge."""
+    taps = torch.exp(-0.5 * torch.linspace(-3, 3, side) ** 2)
+    return _separable(gradient, taps / taps.sum())
+
+
+def lee_filter(images: Tensor, *, side: int = 7) -> Tensor:
+    """Lee's speckle filter, as TBAA writes it."""
+    taps = torch.ones(side)
+    area = _separable(torch.ones_like(images[:1, :1]), taps)
+    mean = _separable(images, taps) / area
+    variance = (_separable(images.square(), taps) / area - mean.square()).clamp(min=0)
+    return mean + variance / (variance + mean.square() + 1e-12) * (images - mean)
+
+
+def speckle(view: View, *, chance: float = 0.5, limit: float = 1.5) -> Iterator[View]:
+    """TBAA's speckle transform: filter the speckle out, and multiply fresh speckle in."""
+    chosen = per_image(view.rng.numbers() < chance).to(view.images.device)
+    fresh = -torch.log1p(view.rng.uniform(view.images) * math.expm1(-limit))
+    yield view.showing(torch.where(chosen, lee_filter(view.images) * fresh, view.images))
+
+
+def jitter(view: View, *, shift: int = 0, noise: float = 0.0, gain: float = 0.0) -> Iterator[View]:
+    """A random shift in whole pixels, Gaussian noise, and a random gain of up to exp(±gain)."""
+    images = view.images
+    height, width = images.shape[2:]
+    moves = [stream.integers(-shift, shift + 1, 2).tolist() for stream in view.rng.streams]
+    if shift:
+        images = torch.stack([image.roll(move, (1, 2)) for image, move in zip(images, moves)])
+    if gain:
+        images = images * per_image(torch.exp((2 * view.rng.numbers() - 1) * gain)).to(images)
+    if noise:
+        images = images + noise * view.rng.normal(images)
+
+    def warp(row: int, boxes: Tensor) -> Tensor:
+        return boxes + boxes.new_tensor([moves[row][1] / width, moves[row][0] / height] * 2)
+
+    yield view.showing(images, warp if shift else None)
