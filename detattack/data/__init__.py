@@ -1,0 +1,1 @@
+"""Readers for detection and classification data sets, and the demo scenes."""
