@@ -1,0 +1,1 @@
+"""Attacks on object detectors, and the metrics that score them."""

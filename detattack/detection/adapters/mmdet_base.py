@@ -1,0 +1,158 @@
+"""What mmdetection's one-stage and two-stage detectors share: preprocessing, prediction and the native loss."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detattack.core.modules import for_gradients, fused, probe_image
+from detattack.core.pixels import Picture, Size
+from detattack.core.randomness import Randomness, global_seed
+from detattack.detection.adapters import mmengine_files  # noqa: F401  (before anything imports mmdet)
+from detattack.detection.adapters.base import Detections, Detector, Inference, Layout
+from detattack.errors import InputError
+
+# isort: split
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
+from mmengine.structures import InstanceData
+
+
+def as_rows(instances: InstanceData) -> Tensor:
+    """Predicted or true instances as rows like `Detections`."""
+    boxes = get_box_tensor(instances.bboxes).float()
+    scores = instances.scores if "scores" in instances else boxes.new_ones(len(boxes))
+    rows = torch.cat([boxes, scores[:, None], instances.labels[:, None]], 1)
+    return rows[scores.argsort(descending=True, stable=True)]
+
+
+def flattened(levels: Sequence[Tensor], channels: int) -> Tensor:
+    """A dense head's maps as (batch, prior, channel), in the order of its priors."""
+    return torch.cat([level.permute(0, 2, 3, 1).reshape(len(level), -1, channels) for level in levels], 1).float()
+
+
+def one_against_rest(logits: Tensor) -> Tensor:
+    """Softmax logits, background last, as each class's own logit."""
+    shares = logits.log_softmax(-1)[..., :-1].clamp(max=-1e-6)
+    # The clamp would cut the gradient of a class that is certain, so the rest is summed directly for the best one.
+    best = F.one_hot(logits.argmax(-1), logits.shape[-1]).bool()
+    lead = logits - logits.masked_fill(best, -1e4).logsumexp(-1, keepdim=True)
+    return torch.where(best[..., :-1], lead[..., :-1], shares - torch.log(-torch.expm1(shares)))
+
+
+def content_size(sample: DetDataSample) -> Size:
+    """The resized picture's size. `img_shape` will not do: the pipeline's `Pad` overwrites it."""
+    across, down = sample.get("scale_factor", (1, 1))[:2]
+    return round(sample.ori_shape[0] * down), round(sample.ori_shape[1] * across)
+
+
+class MMDetector(Detector):
+    model: Any
+
+    def __init__(
+        self, model: Any, names: list[str], pipeline: Callable | None, inference: Inference, *, shared: bool = False
+    ) -> None:
+        """`model` is a frozen copy, or with `shared` a model in training, which is used as it is."""
+        self.names, self._pipeline = names, pipeline
+        self.device = next(model.parameters()).device
+        self._preprocessor = model.data_preprocessor
+        self._layouts: dict[Size, Layout] = {}
+        if (classes := self._check(model)) != len(names):
+            raise InputError(f"the model has {classes} classes, but its data set names {len(names)}")
+        self.model = model if shared else fused(model, self._probe)
+        self.fast = model if shared else for_gradients(self.model, self._probe, inference.precision)
+
+    @abstractmethod
+    def _check(self, model: Any) -> int:
+        """Refuse heads that are not supported, and return the number of classes."""
+
+    @abstractmethod
+    def _dense_head(self, model: Any) -> Any:
+        """The head that runs on every position of the feature maps."""
+
+    @abstractmethod
+    def _image_losses(self, features: tuple[Tensor, ...], sample: DetDataSample) -> dict[str, Any]:
+        """mmdet's loss dictionary for one image."""
+
+    def _probe(self, model: Any) -> Any:
+        return self._dense_head(model)(model.extract_feat(probe_image(3, 128, 128, self.device)))
+
+    def _packed(self, picture: Picture) -> dict[str, Any]:
+        assert self._pipeline is not None
+        return self._pipeline({"img": np.ascontiguousarray(picture[..., ::-1]), "img_id": 0})
+
+    def layout(self, size: Size) -> Layout:
+        if size not in self._layouts:
+            packed = self._packed(np.zeros((*size, 3), np.uint8))
+            sample, inputs = packed["data_samples"], packed["inputs"]
+            if isinstance(sample, list):
+                raise InputError("test-time augmentation is not supported: use the config's plain test pipeline")
+            self._layouts[size] = Layout(
+                content_size(sample), tuple(inputs.shape[1:]), fill=float(inputs[0, -1, -1]) / 255
+            )
+        return self._layouts[size]
+
+    @torch.no_grad()
+    def predict(self, pictures: Sequence[Picture]) -> list[Detections]:
+        found = []
+        for packed in map(self._packed, pictures):
+            (result,) = self.model.test_step({key: [value] for key, value in packed.items()})
+            found.append(as_rows(result.pred_instances).cpu().numpy())
+        return found
+
+    def _normalised(self, inputs: Tensor) -> Tensor:
+        """The data preprocessor's work, which comes after the budget: channel order, mean and std, padding."""
+        preprocessor = self._preprocessor
+        # mmdet's pipelines hold BGR, so a preprocessor that swaps channels is one whose network wants RGB.
+        x = (inputs if preprocessor._channel_conversion else inputs.flip(1)) * 255
+        if preprocessor._enable_normalize:
+            x = (x - preprocessor.mean) / preprocessor.std
+        rows, columns = (-length % preprocessor.pad_size_divisor for length in x.shape[2:])
+        x = F.pad(x, (0, columns, 0, rows), value=preprocessor.pad_value)
+        return x.contiguous(memory_format=torch.channels_last)
+
+    def _meta(self, layout: Layout) -> dict[str, Any]:
+        padded = tuple(length + -length % self._preprocessor.pad_size_divisor for length in layout.padded)
+        shapes = {
+            "img_shape": layout.padded,
+            "ori_shape": layout.size,
+            "pad_shape": padded,
+            "batch_input_shape": padded,
+        }
+        return {**shapes, "scale_factor": (1.0, 1.0)}
+
+    def _pyramid(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.fast.extract_feat(self._normalised(inputs))
+
+    def features(self, inputs: Tensor) -> list[Tensor]:
+        return [level.float() for level in self.fast.backbone(self._normalised(inputs))]
+
+    def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Tensor], rng: Randomness) -> dict[str, Tensor]:
+        if not self.model.train_cfg and not hasattr(self._dense_head(self.model), "regress_ranges"):
+            raise InputError("the native loss needs the config's `train_cfg`, which this model lacks")
+        levels = [level.float().split(1) for level in self._pyramid(inputs)]
+        parts = defaultdict(list)
+        # One image at a time: mmdet divides each loss by a count over its whole batch.
+        for features, rows, seed in zip(zip(*levels), targets, rng.seeds()):
+            sample = DetDataSample(metainfo=self._meta(layout))
+            rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
+            sample.gt_instances = InstanceData(bboxes=rows[:, :4], labels=rows[:, 5].long())
+            sums = dict.fromkeys(self.loss_parts, inputs.new_zeros(()))
+            with global_seed(seed, self.device):  # for the samplers
+                for name, value in self._image_losses(features, sample).items():
+                    if "loss" in name:
+                        sums[_part(name)] = sums[_part(name)] + (sum(value) if isinstance(value, list) else value).sum()
+            for name, value in sums.items():
+                parts[name].append(value)
+        return {name: torch.stack(values) for name, values in parts.items()}
+
+
+def _part(name: str) -> str:
+    if any(word in name for word in ("rpn_cls", "obj", "centerness")):
+        return "objectness"
+    return "class" if "cls" in name else "box"

@@ -1,0 +1,115 @@
+"""Forward passes for the layers that TPH-YOLOv5 (Zhu et al. 2021) adds to YOLOv5.
+
+A checkpoint brings each layer's submodules and settings, so these classes have no constructors. Their names and
+attributes are the checkpoint's.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class ChannelAttentionModule(nn.Module):
+    shared_MLP: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.shared_MLP(x.mean((2, 3))) + self.shared_MLP(x.amax((2, 3)))).sigmoid()[..., None, None]
+
+
+class SpatialAttentionModule(nn.Module):
+    conv2d: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv2d(torch.stack([x.mean(1), x.amax(1)], 1)).sigmoid()
+
+
+class CBAM(nn.Module):
+    channel_attention: nn.Module
+    spatial_attention: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x * self.channel_attention(x)
+        return x * self.spatial_attention(x)
+
+
+class TransformerLayer(nn.Module):
+    """TPH's has two pre-LayerNorms and a ReLU. Upstream YOLOv5's, of the same name, has neither."""
+
+    q: nn.Module
+    k: nn.Module
+    v: nn.Module
+    ma: nn.Module
+    fc1: nn.Module
+    fc2: nn.Module
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        first, second, activation = (getattr(self, name, nn.Identity()) for name in ("ln1", "ln2", "act"))
+        normed = first(tokens)
+        tokens = tokens + self.ma(self.q(normed), self.k(normed), self.v(normed), need_weights=False)[0]
+        return tokens + self.fc2(activation(self.fc1(second(tokens))))
+
+
+class Mlp(nn.Module):
+    fc1: nn.Module
+    act: nn.Module
+    fc2: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.act(self.fc1(x)))
+
+
+class WindowAttention(nn.Module):
+    num_heads: int
+    qkv: nn.Module
+    proj: nn.Module
+    relative_position_bias_table: Tensor
+    relative_position_index: Tensor
+
+    def forward(self, windows: Tensor, penalty: Tensor | None) -> Tensor:
+        """`windows` is (batch, window, token, channel), and `penalty` (window, token, token)."""
+        query, key, value = self.qkv(windows).unflatten(3, (3, self.num_heads, -1)).permute(3, 0, 1, 4, 2, 5)
+        bias = self.relative_position_bias_table[self.relative_position_index.long()].permute(2, 0, 1)
+        if penalty is not None:
+            bias = bias + penalty[:, None]
+        return self.proj(F.scaled_dot_product_attention(query, key, value, bias).transpose(2, 3).flatten(3))
+
+
+class SwinTransformerLayer(nn.Module):
+    window_size: int
+    shift_size: int
+    norm1: nn.Module
+    norm2: nn.Module
+    attn: nn.Module
+    mlp: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.transpose(1, 3)  # width before height: the weights were trained on transposed maps
+        side, shift = self.window_size, self.shift_size
+        _, rows, columns, _ = tokens.shape
+        grid = F.pad(self.norm1(tokens), (0, 0, 0, -columns % side, 0, -rows % side)).roll((-shift, -shift), (1, 2))
+        attended = self.attn(self._windows(grid), self._penalty(grid) if shift else None)
+        attended = attended.unflatten(1, (grid.shape[1] // side, -1)).unflatten(3, (side, side)).transpose(2, 3)
+        tokens = tokens + attended.reshape(grid.shape).roll((shift, shift), (1, 2))[:, :rows, :columns]
+        return (tokens + self.mlp(self.norm2(tokens))).transpose(1, 3)
+
+    def _windows(self, grid: Tensor) -> Tensor:
+        side = self.window_size
+        return grid.unflatten(2, (-1, side)).unflatten(1, (-1, side)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+
+    def _penalty(self, grid: Tensor) -> Tensor:
+        """Keeps apart the tokens that the shift wrapped around."""
+        rows, columns = (torch.arange(-length, 0, device=grid.device) for length in grid.shape[1:3])
+        row_band, column_band = ((at >= -self.window_size).long() + (at >= -self.shift_size) for at in (rows, columns))
+        regions = 3 * row_band[:, None] + column_band
+        # The weights expect the original's slip: of the first band of rows, only row 0 is split by column.
+        regions[1 : -self.window_size] = 0
+        labels = self._windows(regions[None, :, :, None])[0]
+        return (labels != labels.transpose(1, 2)).to(grid.dtype) * -100
+
+
+class SwinTransformerBlock(nn.Module):
+    conv: nn.Module | None
+    tr: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.tr(x if self.conv is None else self.conv(x))

@@ -1,0 +1,156 @@
+"""The detector attacks, by name."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from detattack.core import rules, transforms
+from detattack.core.attack import Attack, noise
+from detattack.core.budgets import unit_length, unit_max
+from detattack.core.loop import Perturbed
+from detattack.core.recipes import Recipe, constant, quarter, shrinking
+from detattack.detection import baselines, native, objectives
+from detattack.detection.job import Aim, DetectionJob
+from detattack.detection.surrogate import RANKED_TARGETS
+
+USUAL_EPS = 8 / 255
+DEFAULT = "untargeted"
+AUTO = ("untargeted", "vanishing", "fabrication", "tog-untargeted")
+"""What `auto` tries."""
+
+_STEPS = ("steps", "step_size")
+_AIMED = (*_STEPS, "ground_truth")
+_OURS = Recipe(rule=partial(rules.momentum, decay=0.5), schedule=shrinking(1.0, 0.2), rounded=True)
+_TOG = Recipe(schedule=quarter, random_start=True)
+
+
+def _descending(aim: Aim, by_parts: Aim | None = None) -> Callable[[DetectionJob], Perturbed]:
+    """`by_parts` takes over when the user names parts of the native loss."""
+    return lambda job: job.descend(job.objective(by_parts if by_parts and job.options.loss else aim))
+
+
+def _relabelling(aim: Aim) -> Callable[[DetectionJob], Perturbed]:
+    """Where each object gets a class of its own, the record says which."""
+
+    def run(job: DetectionJob) -> Perturbed:
+        result = _descending(aim, native.mislabel)(job)
+        if (job.options.target or RANKED_TARGETS[0]) in RANKED_TARGETS:
+            result.notes["assigned"] = list(zip(*(surrogate.assigned() for surrogate in job.surrogates)))
+        return result
+
+    return run
+
+
+ATTACKS = {
+    "untargeted": Attack(
+        summary="lower AP: push real objects down and false ones above them",
+        run=_descending(objectives.untargeted, native.untargeted),
+        recipe=_OURS,
+        reads=(*_AIMED, "loss"),
+    ),
+    "vanishing": Attack(
+        summary="remove every detection",
+        run=_descending(objectives.vanishing, native.vanishing),
+        recipe=_OURS,
+        reads=(*_AIMED, "loss"),
+        goal="vanishing",
+    ),
+    "mislabel": Attack(
+        summary="keep each box and change its class (--target)",
+        run=_relabelling(objectives.mislabel),
+        recipe=_OURS,
+        reads=(*_AIMED, "loss", "target"),
+        goal="mislabel",
+    ),
+    "fabrication": Attack(
+        summary="fill the image with false detections",
+        run=_descending(objectives.fabrication),
+        recipe=_OURS,
+        goal="fabrication",
+    ),
+    "transfer": Attack(
+        summary="vanishing, made to carry over to other detectors (--victim)",
+        run=_descending(objectives.vanishing),
+        recipe=replace(_OURS, steps=30, smoothing=transforms.gaussian_smoothing).then(transforms.resize_and_pad),
+        goal="vanishing",
+    ),
+    "tog-untargeted": Attack(
+        summary="published PGD: ascend the training loss",
+        run=_descending(native.untargeted),
+        recipe=_TOG,
+        reads=(*_AIMED, "loss"),
+    ),
+    "tog-vanishing": Attack(
+        summary="published PGD: descend the loss against no objects",
+        run=_descending(native.vanishing),
+        recipe=_TOG,
+        reads=(*_AIMED, "loss"),
+        goal="vanishing",
+    ),
+    "tog-mislabel": Attack(
+        summary="published PGD: descend the loss against swapped labels",
+        run=_relabelling(native.mislabel),
+        recipe=_TOG,
+        reads=(*_AIMED, "loss", "target"),
+        goal="mislabel",
+    ),
+    "tog-fabrication": Attack(
+        summary="published PGD: objectness towards 1 everywhere",
+        run=_descending(native.fabrication),
+        recipe=_TOG,
+        goal="fabrication",
+    ),
+    "universal": Attack(
+        summary="one vanishing pattern for every image, fitted on --fit-data",
+        run=baselines.universal,
+        fit=baselines.fit_universal,
+        recipe=Recipe(rule=partial(rules.momentum, decay=0.9), schedule=shrinking(0.25, 0.02), steps=100),
+        combines=False,
+        reads=(*_STEPS, "fit_data"),
+        goal="vanishing",
+    ),
+    "dag": Attack(
+        summary="Dense Adversary Generation; two-stage detectors",
+        run=baselines.dag,
+        recipe=Recipe(schedule=constant(0.5 / 255), steps=150, normalise=unit_max, rounded=True),
+        reads=_AIMED,
+        bounded=False,
+        needs_proposals=True,
+    ),
+    "rap": Attack(
+        summary="Robust Adversarial Perturbation; two-stage detectors",
+        run=baselines.rap,
+        recipe=Recipe(schedule=constant(20 / 255), steps=200, normalise=unit_length, rounded=True),
+        reads=_AIMED,
+        bounded=False,
+        needs_proposals=True,
+    ),
+    "uea": Attack(
+        summary="a trained generator, fitted on --fit-data; two-stage detectors",
+        run=baselines.uea,
+        fit=baselines.fit_uea,
+        recipe=Recipe(steps=300),
+        combines=False,
+        reads=("steps", "fit_data"),
+        bounded=False,
+        needs_proposals=True,
+    ),
+    "poa": Attack(
+        summary="Pick-Object-Attack on one class; two-stage detectors",
+        run=baselines.poa,
+        recipe=Recipe(schedule=constant(4 / 255), steps=60, normalise=unit_max, rounded=True),
+        reads=(*_AIMED, "target"),
+        bounded=False,
+        needs_proposals=True,
+    ),
+    "ssa": Attack(
+        summary="sparse: thin crosses on at most 2% of the pixels",
+        run=baselines.ssa,
+        recipe=Recipe(schedule=baselines.ssa_schedule, steps=300),
+        reads=(*_AIMED, "pixels"),
+        bounded=False,
+        goal="vanishing",
+        native_size=True,
+    ),
+    "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=()),
+}

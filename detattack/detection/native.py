@@ -1,0 +1,53 @@
+"""The published loss-targeted objectives (TOG, Chow et al. 2020), on each detector's own training loss."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detattack.core.loop import Objective
+from detattack.core.transforms import View
+from detattack.detection.surrogate import Surrogate
+
+
+def _training_loss(surrogate: Surrogate, objects: Sequence[Tensor], sign: int) -> Objective:
+    detector = surrogate.detector
+
+    def loss(view: View) -> Tensor:
+        parts = detector.losses(surrogate.inputs(view), surrogate.layout, surrogate.placed(view, objects), view.rng)
+        return sign * torch.stack([parts[name] for name in surrogate.options.loss or parts]).sum(0)
+
+    return loss
+
+
+def untargeted(surrogate: Surrogate) -> Objective:
+    if not surrogate.options.classes:
+        return _training_loss(surrogate, surrogate.targets, -1)
+    # The loss that the attacked objects add. Ascending against them alone would boost every other object.
+    everything = [torch.cat(both) for both in zip(surrogate.targets, surrogate.bystanders)]
+    rise, fall = _training_loss(surrogate, everything, -1), _training_loss(surrogate, surrogate.bystanders, 1)
+    return lambda view: rise(view) + fall(view)
+
+
+def vanishing(surrogate: Surrogate) -> Objective:
+    """Against an empty set only the objectness loss is left, or the class loss of a head that has none."""
+    return _training_loss(surrogate, surrogate.bystanders, 1)
+
+
+def mislabel(surrogate: Surrogate) -> Objective:
+    return _training_loss(surrogate, surrogate.desired, 1)
+
+
+def fabrication(surrogate: Surrogate) -> Objective:
+    """Objectness towards 1 everywhere. A head without objectness raises each candidate's best class."""
+
+    def loss(view: View) -> Tensor:
+        parts = []
+        for head in surrogate.heads(view):
+            classes = head.logits if head.proposals else head.logits[..., surrogate.wanted]
+            logits = classes.amax(2) if head.objectness is None or surrogate.options.classes else head.objectness
+            parts.append(F.softplus(-logits).mean(1))
+        return torch.stack(parts).sum(0)
+
+    return loss
