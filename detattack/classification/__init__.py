@@ -1,0 +1,1 @@
+"""Attacks on image classifiers, the model zoo, training and metrics."""

@@ -1,0 +1,117 @@
+"""Baselines from the Adversarial Robustness Toolbox, behind the `art` extra, scored like any of ours."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detattack.classification.job import ChipJob
+from detattack.classification.search import USUAL_QUERIES
+from detattack.core.attack import Weights
+from detattack.core.loop import Perturbed
+from detattack.core.randomness import global_seed
+from detattack.errors import InputError
+
+PATCH_SCALE = 0.25
+"""The patch's diameter, as a share of the chip's side."""
+
+
+class _Counted(nn.Module):
+    def __init__(self, job: ChipJob) -> None:
+        super().__init__()
+        self.job, self.queries = job, 0
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.queries += len(images)
+        return self.job.query(images.float(), [0] * len(images))
+
+
+def _art(job: ChipJob) -> tuple[Any, Any, np.ndarray]:
+    """ART's attacks, the job's model as ART's estimator, and the one-hot classes to leave or reach."""
+    if find_spec("art") is None:
+        raise InputError('this attack comes from ART, which needs the extra: pip install ".[art]"')
+    from art.attacks import evasion
+    from art.estimators.classification import PyTorchClassifier
+
+    classes = job.model(job.clean[:1]).shape[1]
+    estimator = PyTorchClassifier(
+        _Counted(job),
+        nn.CrossEntropyLoss(),
+        tuple(job.clean.shape[1:]),
+        classes,
+        clip_values=(0, 1),
+        device_type="gpu" if job.clean.is_cuda else "cpu",
+    )
+    return evasion, estimator, np.eye(classes, dtype=np.float32)[job.pivots(job.everyone).cpu()]
+
+
+def _generated(job: ChipJob, build: Callable[[Any, dict[str, Any]], Any]) -> Perturbed:
+    if job.budget.eps == 0:
+        return job.result(job.clean)
+    evasion, estimator, labels = _art(job)
+    norm = np.inf if job.options.norm == "linf" else 2
+    attack = build(evasion, {"estimator": estimator, "norm": norm, "eps": job.budget.eps, "batch_size": len(job.clean)})
+    with global_seed(job.rng.seeds()[0], job.clean.device):
+        images = attack.generate(job.clean.contiguous().cpu().numpy(), labels)
+    # ART works on whole batches, so only the mean number of queries is known.
+    return job.result(
+        torch.from_numpy(images).to(job.clean), queries=[estimator.model.queries / len(images)] * len(images)
+    )
+
+
+def square(job: ChipJob) -> Perturbed:
+    # Each of ART's iterations makes three queries.
+    rounds = max((job.options.queries or USUAL_QUERIES) // 3 - 1, 1)
+    return _generated(job, lambda evasion, shared: evasion.SquareAttack(**shared, max_iter=rounds, verbose=False))
+
+
+def autoattack(job: ChipJob) -> Perturbed:
+    def build(evasion: Any, shared: dict[str, Any]) -> Any:
+        attack = evasion.AutoAttack(**shared, eps_step=2 * shared["eps"])
+        for member in attack.attacks:
+            member.set_params(verbose=False)
+        return attack
+
+    return _generated(job, build)
+
+
+def _patch_attack(job: ChipJob, rounds: int) -> tuple[Any, np.ndarray]:
+    evasion, estimator, labels = _art(job)
+    attack = evasion.AdversarialPatchPyTorch(
+        estimator,
+        scale_min=PATCH_SCALE,
+        scale_max=PATCH_SCALE + 0.01,
+        learning_rate=0.05,
+        max_iter=rounds,
+        batch_size=len(job.clean),
+        patch_shape=(job.clean.shape[1], 32, 32),
+        patch_location=_patch_corner(job),
+        rotation_max=0,
+        targeted=job.target is not None,
+        verbose=False,
+    )
+    return attack, labels
+
+
+def _patch_corner(job: ChipJob) -> tuple[int, int]:
+    return job.clean.shape[3] // 4, job.clean.shape[2] // 4
+
+
+def fit_patch(draw: Callable[[], ChipJob]) -> Weights:
+    job = draw()
+    with global_seed(job.rng.seeds()[0], job.clean.device):
+        attack, labels = _patch_attack(job, job.recipe.steps)
+        patch, _ = attack.generate(job.clean.contiguous().cpu().numpy(), labels)
+    return {"patch": torch.from_numpy(patch)}
+
+
+def patch(job: ChipJob) -> Perturbed:
+    with global_seed(job.rng.seeds()[0], job.clean.device):
+        attack, _ = _patch_attack(job, 1)
+        images = attack.apply_patch(
+            job.clean.contiguous().cpu().numpy(), PATCH_SCALE, job.fitted["patch"].cpu().numpy()
+        )
+    return job.result(torch.from_numpy(images).to(job.clean))

@@ -1,0 +1,43 @@
+"""What the gradient attacks on classifiers lower."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from detattack.classification.job import ChipJob
+from detattack.core.attack import Weights
+from detattack.core.generators import Lesson, generate, train_generator
+from detattack.core.loop import Perturbed
+from detattack.core.transforms import View
+
+
+def cross_entropy(job: ChipJob) -> Perturbed:
+    """Raise the true class's cross-entropy, or lower the target's."""
+
+    def loss(view: View) -> Tensor:
+        odds = job.resistance(job.model(view.images), view.index)
+        return -F.softplus(-odds) if job.target is None else F.softplus(odds)
+
+    return job.descend(loss)
+
+
+def log_odds(job: ChipJob) -> Perturbed:
+    """Every copy of a transform weighs the same, however sure the model is of it."""
+    return job.descend(lambda view: job.resistance(job.model(view.images), view.index))
+
+
+def _lesson(job: ChipJob) -> Lesson:
+    def loss(attacked: Tensor) -> Tensor:
+        margin = job.resistance(job.query(attacked, job.everyone), job.everyone, hard=True).clamp(min=-5)
+        return (margin + 0.1 * (attacked - job.clean).square().sum((1, 2, 3))).mean()
+
+    return Lesson(job, loss)
+
+
+def fit_generator(draw: Callable[[], ChipJob], *, discriminator: bool) -> Weights:
+    return train_generator(lambda: _lesson(draw()), rate=1e-3, discriminator=discriminator)
+
+
+def generated(job: ChipJob) -> Perturbed:
+    return job.result(generate(job))

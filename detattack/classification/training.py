@@ -1,0 +1,82 @@
+"""Training a classifier of the zoo on chips."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import trange
+
+from detattack.classification.classifier import Classifier, Preprocessing
+from detattack.classification.zoo import build
+from detattack.core.loop import gradients_on
+from detattack.core.modules import has_fast_bfloat16
+from detattack.core.randomness import global_seed
+
+
+@dataclass
+class Trained:
+    network: nn.Module
+    preprocessing: Preprocessing
+    accuracy: float | None
+    """On the held-out tenth; None where the set is too small to have one."""
+
+
+def _augmented(chips: Tensor, crop: int) -> Tensor:
+    """A shift, a small turn and a gain. No flips: radar shadows always fall the same way."""
+    count, channels, side, _ = chips.shape
+    angle, gain, *shift = 2 * torch.rand(4, count, device=chips.device) - 1
+    cos, sin = (crop / side * values for values in (torch.cos(0.1 * angle), torch.sin(0.1 * angle)))
+    x, y = (value * min(6, (side - crop) / 2) * 2 / side for value in shift)
+    grid = F.affine_grid(
+        torch.stack([cos, -sin, x, sin, cos, y], 1).view(-1, 2, 3), [count, channels, crop, crop], False
+    )
+    moved = F.grid_sample(chips, grid, mode="nearest", padding_mode="reflection", align_corners=False)
+    return (moved * torch.exp(0.5 * gain).view(-1, 1, 1, 1)).clamp(max=1)
+
+
+@gradients_on()
+def train(
+    arch: str,
+    chips: Tensor,
+    labels: Tensor,
+    classes: int,
+    *,
+    epochs: int | None,
+    batch: int,
+    seed: int,
+    device: torch.device,
+    progress: bool = True,
+) -> Trained:
+    """AdamW on a one-cycle schedule, with a tenth of the 8-bit `chips` held out."""
+    epochs = epochs or (100 if arch == "aconvnet" else 25)
+    side = chips.shape[2]
+    crop = 88 if arch == "aconvnet" else side * 3 // 4
+    with global_seed(seed, device):
+        order = torch.randperm(len(chips))
+        held_out, taught = order[: len(chips) // 10], order[len(chips) // 10 :]
+        std, mean = torch.std_mean(chips[taught[:1000]] / 255, (0, 2, 3))
+        preprocessing = Preprocessing(mean=mean.tolist(), std=std.clamp(min=1e-3).tolist(), crop=crop, chip=side)
+        preprocessing(chips[:1].float())  # refuses chips smaller than the crop
+        network = build(arch, classes, chips.shape[1]).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
+        batches = max(1, len(taught) // batch)
+        rate = 3e-4 if arch in ("alexnet", "vgg16", "vgg19", "swin", "pvtv2") else 2e-3
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=max(epochs * batches, 10))
+        for _ in (bar := trange(epochs, desc=f"training {arch}", unit="epoch", disable=not progress)):
+            for index in taught[torch.randperm(len(taught))].tensor_split(batches):
+                inputs = preprocessing(_augmented(chips[index].to(device) / 255, crop))
+                with torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bfloat16(device)):
+                    logits = network(inputs)
+                loss = F.cross_entropy(logits.float(), labels[index].to(device))
+                optimiser.zero_grad()
+                loss.backward()
+                nn.utils.clip_grad_norm_(network.parameters(), 2.0)
+                optimiser.step()
+                schedule.step()
+            bar.set_postfix(loss=loss.item())
+    if not len(held_out):
+        return Trained(network, preprocessing, None)
+    model = Classifier(network, None, preprocessing, device)
+    guesses = torch.cat([model(chips[index].to(device) / 255).argmax(1).cpu() for index in held_out.split(256)])
+    return Trained(network, preprocessing, (guesses == labels[held_out]).float().mean().item())
