@@ -1,0 +1,5 @@
+import sys
+
+from detattack.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The run loop for both tasks: conditions, files, resuming, ranks and reports."""
