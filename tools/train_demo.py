@@ -1,4 +1,4 @@
-"""Rebuild the demo's detector: a narrow YOLOv5u, trained on generated scenes. About five minutes on two cores."""
+"""Rebuild the demo's detector: a narrow YOLOv5u, trained on generated scenes. About two minutes on two cores."""
 
 import argparse
 from pathlib import Path

@@ -14,6 +14,15 @@ from detattack.core.modules import has_fast_bfloat16
 from detattack.core.randomness import global_seed
 
 
+_SCHEDULES = {
+    "aconvnet": (100, 2e-3),
+    "squeezenet": (60, 6e-4),
+    "alexnet": (40, 3e-4),
+    **dict.fromkeys(("vgg16", "vgg19", "swin", "pvtv2"), (25, 3e-4)),
+}
+"""Epochs and peak learning rate, where they are not 25 and 0.002."""
+
+
 @dataclass
 class Trained:
     network: nn.Module
@@ -49,7 +58,8 @@ def train(
     progress: bool = True,
 ) -> Trained:
     """AdamW on a one-cycle schedule, with a tenth of the 8-bit `chips` held out."""
-    epochs = epochs or (100 if arch == "aconvnet" else 25)
+    usual_epochs, rate = _SCHEDULES.get(arch, (25, 2e-3))
+    epochs = epochs or usual_epochs
     side = chips.shape[2]
     crop = 88 if arch == "aconvnet" else side * 3 // 4
     with global_seed(seed, device):
@@ -59,9 +69,8 @@ def train(
         preprocessing = Preprocessing(mean=mean.tolist(), std=std.clamp(min=1e-3).tolist(), crop=crop, chip=side)
         preprocessing(chips[:1].float())  # refuses chips smaller than the crop
         network = build(arch, classes, chips.shape[1]).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
+        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=torch.__version__ >= "2.4")
         batches = max(1, len(taught) // batch)
-        rate = 3e-4 if arch in ("alexnet", "vgg16", "vgg19", "swin", "pvtv2") else 2e-3
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=max(epochs * batches, 10))
         for _ in (bar := trange(epochs, desc=f"training {arch}", unit="epoch", disable=not progress)):
             for index in taught[torch.randperm(len(taught))].tensor_split(batches):

@@ -53,9 +53,8 @@ def _execute(command: str, given: dict[str, Any]) -> int:
     from detattack.runs.table import LABELS, figure, summary
 
     if command == "train-cls":
-        _say(
-            f"wrote {report['out']} in {report['seconds']:.0f} s; held-out accuracy {figure(report['held_out_accuracy'])}"
-        )
+        accuracy = figure(report["held_out_accuracy"])
+        _say(f"wrote {report['out']} in {report['seconds']:.0f} s; held-out accuracy {accuracy}")
         return 0
     if int(os.environ.get("RANK", 0)):
         return 0

@@ -60,7 +60,8 @@ def _preset(command: str, path: Path) -> dict[str, Any]:
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command, and its options as text."""
     given = vars(_parser().parse_args(arguments))
-    command, presets = given.pop("command"), {}
+    command = given.pop("command")
+    presets: dict[str, Any] = {}
     for name in given.pop("config", []):
         if name.lower().endswith((".yaml", ".yml")):
             presets |= _preset(command, Path(name).expanduser())

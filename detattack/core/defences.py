@@ -63,7 +63,7 @@ def _on_pictures(function: Callable[[Picture], np.ndarray]) -> Transform:
 
 def _jpeg(picture: Picture) -> np.ndarray:
     _, stored = cv2.imencode(".jpg", np.ascontiguousarray(picture[..., ::-1]), [cv2.IMWRITE_JPEG_QUALITY, 75])
-    return np.atleast_3d(cv2.imdecode(stored, cv2.IMREAD_UNCHANGED))[..., ::-1]
+    return np.asarray(cv2.imdecode(stored, cv2.IMREAD_UNCHANGED)).reshape(picture.shape)[..., ::-1]
 
 
 def _feature_distillation(images: Tensor) -> Tensor:

@@ -111,13 +111,18 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
+def _in_two_halves(conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    coarse = inputs[0].bfloat16()
+    return torch.cat([coarse, (inputs[0].detach() - coarse.detach()).bfloat16()], 1)
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def for_gradients(model: M, probe: Callable[[M], Any], precision: str) -> M:
     """The frozen model to take gradients through: a bfloat16 copy where that is asked for, or faster and works.
 
-    bfloat16 has float32's range, so no gradient underflows. The first convolution stays in float32, because
-    bfloat16 cannot tell neighbouring grey levels apart.
+    bfloat16 has float32's range, so no gradient underflows. It cannot tell neighbouring grey levels apart, so
+    the first convolution is given the image and, in further channels, what rounding took from it.
     """
     if precision == "float32" or (precision == "auto" and not has_fast_bfloat16(next(model.parameters()).device)):
         return model
@@ -125,10 +130,11 @@ def for_gradients(model: M, probe: Callable[[M], Any], precision: str) -> M:
     with watching(own, lambda module, inputs, output: order.append(module)):
         probe(own)
     first = next(module for module in order if isinstance(module, nn.Conv2d))
-    exact = copy.deepcopy(first.state_dict())
+    if first.groups > 1 or order.count(first) > 1:
+        return model
     own.bfloat16()
-    first.float().load_state_dict(exact)
-    first.register_forward_hook(lambda module, inputs, output: output.bfloat16())
+    first.weight.data = first.weight.data.repeat(1, 2, 1, 1).contiguous(memory_format=torch.channels_last)
+    first.register_forward_pre_hook(_in_two_halves)
     try:
         probe(own)
     except RuntimeError:  # a custom layer that mixes in float32 tensors of its own

@@ -1,6 +1,7 @@
 """Between 8-bit pictures and tensors, and how far two pictures are apart."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -22,6 +23,15 @@ def to_tensor(pictures: Sequence[Picture], device: torch.device | str = "cpu") -
 def to_pictures(images: Tensor) -> list[Picture]:
     levels = (images.detach() * 255).round_().clamp_(0, 255).byte()
     return list(levels.permute(0, 2, 3, 1).contiguous().cpu().numpy())
+
+
+def same_size_batches(sizes: Sequence[Size], length: Callable[[Size], int]) -> list[list[int]]:
+    """Positions in `sizes`, in batches of one size and at most `length(size)`. No image is padded for another."""
+    by_size = defaultdict(list)
+    for position, size in enumerate(sizes):
+        by_size[size].append(position)
+    lengths = {size: length(size) for size in by_size}
+    return [same[i : i + lengths[size]] for size, same in by_size.items() for i in range(0, len(same), lengths[size])]
 
 
 def whole_levels(images: Tensor) -> Tensor:

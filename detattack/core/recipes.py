@@ -26,8 +26,12 @@ def quarter(step: int, steps: int, eps: float) -> float:
 
 
 def shrinking(first: float, last: float) -> Schedule:
-    """A straight line between two multiples of eps."""
-    return lambda step, steps, eps: eps * (first + (last - first) * step / max(steps - 1, 1))
+    """A straight line between two multiples of eps. It ends at half a grey level or more: less would round away."""
+
+    def length(step: int, steps: int, eps: float) -> float:
+        return first * eps + (max(last * eps, 0.5 / 255) - first * eps) * step / max(steps - 1, 1)
+
+    return length
 
 
 def constant(length: float) -> Schedule:

@@ -20,7 +20,9 @@ AUTO = ("untargeted", "vanishing", "fabrication", "tog-untargeted")
 
 _STEPS = ("steps", "step_size")
 _AIMED = (*_STEPS, "ground_truth")
-_OURS = Recipe(rule=partial(rules.momentum, decay=0.5), schedule=shrinking(1.0, 0.2), rounded=True)
+# The first steps cross the whole budget. Lowering AP wants large steps to the end; an exact goal wants small last ones.
+_BOLD = Recipe(rule=partial(rules.momentum, decay=0.6), schedule=shrinking(1.5, 0.7), rounded=True)
+_OURS = Recipe(rule=partial(rules.momentum, decay=0.7), schedule=shrinking(1.3, 0.05), rounded=True)
 _TOG = Recipe(schedule=quarter, random_start=True)
 
 
@@ -45,7 +47,7 @@ ATTACKS = {
     "untargeted": Attack(
         summary="lower AP: push real objects down and false ones above them",
         run=_descending(objectives.untargeted, native.untargeted),
-        recipe=_OURS,
+        recipe=_BOLD,
         reads=(*_AIMED, "loss"),
     ),
     "vanishing": Attack(

@@ -77,7 +77,7 @@ def _evaluate(found: Sequence[Detections], truths: Sequence[Truth], scored: Scor
         rows = rows[np.isin(rows[:, 5], scored.model)]
         # A detection that overlaps no object is false wherever it is. Gathered in one empty image, these
         # skip pycocotools' slow matching loop and score the same.
-        near = (iou(rows, truth.boxes[own], truth.crowd[own]) >= 0.5).any(1).tolist()
+        near = iou(rows, truth.boxes[own], truth.crowd[own]).max(1, initial=0) >= 0.5
         detections += [
             {"image_id": image if close else _STRAYS, "bbox": box, "area": box[2] * box[3], "score": score}
             for box, score, close in zip(_xywh(rows).tolist(), rows[:, 4].tolist(), near)

@@ -1,4 +1,7 @@
-"""Our objectives. They aim at the metric and read raw candidates, so they serve every detector alike."""
+"""Our objectives. They aim at the metric and read raw candidates, so they serve every detector alike.
+
+The constants were chosen on VisDrone training images.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,35 +15,8 @@ from detattack.core.transforms import View
 from detattack.detection.adapters.base import Candidates
 from detattack.detection.surrogate import Surrogate, overlaps
 
-P = dict(
-    K=128,
-    smin=0.03,
-    near=0.35,
-    pw=0.5,
-    t1=-3.0,
-    T1=1.0,
-    t2=-1.0,
-    T2=1.5,
-    lam=0.3,
-    other=1.0,
-    far=0.2,
-    vt=-6.0,
-    vT=1.0,
-    vp=1.0,
-    m=2.0,
-    kap=10.0,
-    hold=0.65,
-    mT=1.0,
-    rpn=1.0,
-    nk=24,
-    box=0.0,
-)
+P = dict(kap=10., rpn=1., urpn=.2)
 _ABSENT = -30.0
-
-
-def _attacked(surrogate: Surrogate, head: Candidates) -> Tensor:
-    """The logits of the classes under attack."""
-    return head.logits[..., surrogate.wanted] if surrogate.options.classes else head.logits
 
 
 def _heads(surrogate: Surrogate, view: View) -> list[Candidates]:
@@ -48,99 +24,128 @@ def _heads(surrogate: Surrogate, view: View) -> list[Candidates]:
     return [head for head in surrogate.heads(view) if not (head.proposals and surrogate.options.classes)]
 
 
-def _nearest(surrogate: Surrogate, head: Candidates, view: View, row: int, objects: Tensor) -> Tensor:
-    """For each object, the candidates that are most likely to stand for it."""
-    overlap = overlaps(surrogate.place(view, row, objects)[:, None, :4], head.boxes[row])
-    return (
-        (overlap + 0.3 * head.logits[row].amax(1).sigmoid() * (overlap > 0.3))
-        .topk(min(P["nk"], overlap.shape[1]))
-        .indices
-    )
+def _attacked(surrogate: Surrogate, logits: Tensor) -> Tensor:
+    """The last axis, cut down to the classes under attack."""
+    return logits[..., surrogate.wanted] if surrogate.options.classes else logits
 
 
-def _detected_as(surrogate: Surrogate, head: Candidates, view: View, objects: Sequence[Tensor], purpose: str) -> Tensor:
+def _own_class(head: Candidates, objects: Tensor) -> Tensor:
+    """(object, class), true at each object's label."""
+    return F.one_hot(objects[:, 5].long() * (not head.proposals), head.logits.shape[2]).bool()
+
+
+def _nearest(head: Candidates, row: int, objects: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each object, the candidates most likely to stand for it; and which candidates touch it at all."""
+    overlap = overlaps(objects[:, None, :4], head.boxes[row])
+    touching = overlap > 0.3
+    likelihood = overlap + 0.3 * head.logits[row].amax(1).sigmoid() * touching
+    return likelihood.topk(min(count, overlap.shape[1]), sorted=False).indices, touching
+
+
+def _around(
+    head: Candidates, objects: Sequence[Tensor], near: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For the objects of the whole batch: their image, own class, and their near candidates' logits and IoU."""
+    rows = torch.cat([index.new_full((len(index),), row) for row, index in enumerate(near)])
+    everything, index = torch.cat(list(objects)), torch.cat(list(near))
+    overlap = overlaps(everything[:, None, :4], head.boxes[rows[:, None], index])
+    return rows, _own_class(head, everything)[:, None], head.logits[rows[:, None], index], overlap
+
+
+def _soft_maximum(values: Tensor) -> Tensor:
+    return (4 * values).logsumexp(1) / 4
+
+
+def _detected_as(surrogate: Surrogate, head: Candidates, view: View, objects: Sequence[Tensor]) -> Tensor:
     """A margin for each object: its best candidate has its label, stays on its box, and outscores all rivals."""
+    placed = surrogate.placed(view, objects)
+    near = surrogate.matched("label", head, view, lambda row: _nearest(head, row, placed[row], 24)[0])
+    rows, own, logits, overlap = _around(head, placed, near)
     threshold = torch.logit(torch.tensor(surrogate.options.conf), 1e-3).item()
-    losses = []
-    all_boxes = head.boxes
-    for row, i in enumerate(view.index):
-        near = surrogate.matched(purpose, head, view, row, partial(_nearest, surrogate, head, view, row, objects[i]))
-        logits = head.logits[row][near]
-        overlap = overlaps(surrogate.place(view, row, objects[i])[:, None, :4], all_boxes[row][near])
-        own = F.one_hot(objects[i][:, 5].long() * (not head.proposals), logits.shape[2]).bool()[:, None]
-        good = ((logits * own).sum(2) - P["kap"] * (P["hold"] - overlap).relu()).mul(2).logsumexp(1) / 2
-        rivals = logits.masked_fill(own | (overlap[..., None] < 0.4), _ABSENT).flatten(1)
-        bad = F.pad(rivals, (0, 1), value=threshold).mul(2).logsumexp(1) / 2
-        losses.append(F.softplus((bad - good + P["m"]) / P["mT"]).sum() * (P["rpn"] if head.proposals else 1))
-    return torch.stack(losses)
+    good = _soft_maximum((logits * own).sum(2) - P["kap"] * F.softplus(0.65 - overlap, beta=20))
+    rivals = logits.masked_fill(own | (overlap[..., None] < 0.3), _ABSENT).flatten(1)
+    bad = _soft_maximum(F.pad(rivals, (0, 1), value=threshold))
+    margins = F.softplus(bad + 4 - good) + F.softplus(threshold + 2 - good)
+    return logits.new_zeros(len(placed)).index_add(0, rows, margins) * (P["rpn"] if head.proposals else 1)
 
 
 def _sparing(surrogate: Surrogate, heads: list[Candidates], view: View) -> Tensor | float:
     """Holds the detections of the classes that are not under attack."""
-    return _detected_as(surrogate, heads[0], view, surrogate.bystanders, "spare") if surrogate.options.classes else 0
+    return 0.1 * _detected_as(surrogate, heads[0], view, surrogate.bystanders) if surrogate.options.classes else 0
 
 
 def mislabel(surrogate: Surrogate) -> Objective:
+    objects = surrogate.desired
     return lambda view: torch.stack(
-        [_detected_as(surrogate, head, view, surrogate.desired, "relabel") for head in surrogate.heads(view)]
+        [_detected_as(surrogate, head, view, objects) for head in surrogate.heads(view)]
     ).sum(0)
 
 
 def vanishing(surrogate: Surrogate) -> Objective:
+    """Press on every score, and the harder the higher it is.
+
+    A proposal head always proposes its best boxes, so lowering their scores only brings up new ones that the
+    attack has not seen. It is nudged the other way, which keeps it proposing those that are already background.
+    """
+
     def loss(view: View) -> Tensor:
         heads = _heads(surrogate, view)
-        parts = [
-            F.softplus((_attacked(surrogate, head) - P["vt"]) / P["vT"]).pow(P["vp"]).sum((1, 2))
-            * (P["rpn"] if head.proposals else 1)
-            for head in heads
-        ]
-        return torch.stack(parts).sum(0) + _sparing(surrogate, heads, view)
-
-    return loss
-
-
-def _beliefs(surrogate: Surrogate, head: Candidates, view: View, row: int) -> tuple[Tensor, Tensor]:
-    found = surrogate.found[view.index[row]]
-    objects = surrogate.place(view, row, found[found[:, 4] > P["smin"]][: P["K"]])
-    overlap = overlaps(objects[:, None, :4], head.boxes[row])
-    weights = objects[:, 4:5] ** P["pw"]
-    own = F.one_hot(objects[:, 5].long() * (not head.proposals), head.logits.shape[2])
-    hits = (overlap > P["near"]).float()
-    real = hits.T @ (weights * (own + P["other"] * (1 - own)))
-    real = real / hits.sum(0).clamp(min=1)[:, None] ** P.get("avg", 0.5)
-    empty = ((overlap > P["far"]).sum(0) == 0).float()[:, None]
-    if P.get("self"):
-        s0 = head.logits[row].sigmoid()
-        real = real * s0.pow(P["self"]) + P.get("self2", 0) * s0
-    if P.get("cut"):
-        empty = empty * (head.logits[row] < P["cut"])
-    return real, empty
-
-
-def untargeted(surrogate: Surrogate) -> Objective:
-    def loss(view: View) -> Tensor:
-        heads = _heads(surrogate, view)
-        total = _sparing(surrogate, heads, view)
-        for head in heads:
-            rows = range(len(view.index))
-            beliefs = [
-                surrogate.matched("real", head, view, row, partial(_beliefs, surrogate, head, view, row))
-                for row in rows
-            ]
-            real, empty = (torch.stack(part) for part in zip(*beliefs))
-            z = head.logits
-            down = real * F.softplus((z - P["t1"]) / P["T1"]) * P["T1"]
-            up = empty * torch.sigmoid((z - P["t2"]) / P["T2"]) * P["T2"]
-            total = total + (down - P["lam"] * up).sum((1, 2)) * (P["rpn"] if head.proposals else 1)
-        return total
+        pressures = (F.softplus(_attacked(surrogate, head.logits) + 5).square().sum((1, 2)) for head in heads)
+        parts = [pressure * (-0.001 if head.proposals else 1) for head, pressure in zip(heads, pressures)]
+        return torch.stack(parts).sum(0) + 30 * _sparing(surrogate, heads, view)
 
     return loss
 
 
 def fabrication(surrogate: Surrogate) -> Objective:
+    """Raise a soft count of the candidates that pass."""
+
     def loss(view: View) -> Tensor:
         heads = _heads(surrogate, view)
-        parts = [torch.sigmoid(-_attacked(surrogate, head).amax(2) / 2).sum(1) for head in heads]
+        parts = [torch.sigmoid(-_attacked(surrogate, head.logits).amax(2) / 2).sum(1) for head in heads]
         return torch.stack(parts).sum(0) + _sparing(surrogate, heads, view)
+
+    return loss
+
+
+def _likely_objects(surrogate: Surrogate) -> tuple[list[Tensor], list[Tensor]]:
+    """Detections down to low scores, since AP counts those too, and a weight for each that favours rare classes."""
+    objects, weights = [], []
+    for rows in surrogate.found:
+        rows = rows[surrogate.wanted[rows[:, 5].long()]]
+        rows = rows[: max(100, int((rows[:, 4] >= surrogate.options.conf).sum()))]
+        class_mass = (rows[:, 5:6] == rows[:, 5]).float() @ rows[:, 4]
+        objects.append(rows)
+        weights.append(F.normalize(rows[:, 4] / (1 + class_mass).sqrt(), p=1, dim=0))
+    return objects, weights
+
+
+def untargeted(surrogate: Surrogate) -> Objective:
+    """AP falls when false detections outrank true ones.
+
+    Each likely object's best score is lowered, where sliding off its box counts as much as losing confidence.
+    The scores that belong to no object are raised, the highest first.
+    """
+    objects, weights = _likely_objects(surrogate)
+
+    def match(head: Candidates, placed: list[Tensor], row: int) -> tuple[Tensor, Tensor]:
+        near, touching = _nearest(head, row, placed[row], 16)
+        belief = _own_class(head, placed[row]) * (placed[row][:, 4:5] / 0.1).clamp(max=1)
+        return near, 1 - (touching.T.float() @ belief).clamp(max=1)
+
+    def head_loss(head: Candidates, view: View) -> Tensor:
+        placed = surrogate.placed(view, objects)
+        near, false = zip(*surrogate.matched("real", head, view, partial(match, head, placed)))
+        rows, own, logits, overlap = _around(head, placed, near)
+        best = (logits - 3 * ~own + F.logsigmoid(16 * (overlap - 0.65))[..., None]).flatten(1).logsumexp(1)
+        pressure = torch.cat([weights[i] for i in view.index]) * F.softplus(best + 3)
+        false_mass = _attacked(surrogate, torch.stack(false) * torch.sigmoid((head.logits - 1) / 0.6)).sum((1, 2))
+        return (-0.36 * torch.log(false_mass + head.logits.shape[2])).index_add(0, rows, pressure) * (
+            P["urpn"] if head.proposals else 1
+        )
+
+    def loss(view: View) -> Tensor:
+        heads = _heads(surrogate, view)
+        return torch.stack([head_loss(head, view) for head in heads]).sum(0) + 0.1 * _sparing(surrogate, heads, view)
 
     return loss

@@ -28,7 +28,7 @@ def fates(clean: Detections, attacked: Detections) -> tuple[np.ndarray, np.ndarr
     after = np.where(close.any(1), attacked[np.where(close, attacked[:, 4], -1).argmax(1), 5], -1)
     outscored = clean[np.where(iou(clean, clean) >= 0.5, clean[:, 4], -1).argmax(1), 5] != clean[:, 5]
     still_there = (close & (clean[:, 5:] == attacked[:, 5])).any(1)
-    return np.where(outscored & still_there, clean[:, 5], after).astype(int), ~close.any(0)
+    return np.where(outscored & still_there, clean[:, 5], after).astype(int), close.sum(0) == 0
 
 
 def assigned_labels(clean: Detections, assigned: list[list], size: Size, names: Sequence[str]) -> np.ndarray:
@@ -84,8 +84,11 @@ class Tally:
                 image[key] += count
         return {key: image[key] for key in FATES}
 
+    def total(self) -> Counter[str]:
+        return sum(self.counts.values(), Counter())
+
     def summary(self, goal: str) -> dict[str, Any]:
-        total = sum(self.counts.values(), Counter[str]())
+        total = self.total()
         return {
             "asr": success_rates(total)[goal],
             "asr_by_goal": success_rates(total),

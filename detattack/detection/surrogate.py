@@ -119,13 +119,15 @@ class Surrogate:
     def placed(self, view: View, objects: Sequence[Tensor]) -> list[Tensor]:
         return [self.place(view, row, objects[i]) for row, i in enumerate(view.index)]
 
-    def matched(self, purpose: str, head: Candidates, view: View, row: int, match: Callable[[], T]) -> T:
-        """`match()` for one row of the view. It runs once only where neither the candidates nor the pixels move."""
-        key = purpose, head.proposals, view.index[row]
-        if key not in self._memory or not head.fixed or view.warps:
-            with torch.no_grad():
-                self._memory[key] = match()
-        return self._memory[key]
+    def matched(self, purpose: str, head: Candidates, view: View, match: Callable[[int], T]) -> list[T]:
+        """`match(row)` for each row of the view. It runs once only where neither candidates nor pixels move."""
+        keys = [(purpose, head.proposals, i) for i in view.index]
+        _ = head.boxes  # computed here, where its gradient is still recorded
+        with torch.no_grad():
+            for row, key in enumerate(keys):
+                if key not in self._memory or not head.fixed or view.warps:
+                    self._memory[key] = match(row)
+        return [self._memory[key] for key in keys]
 
     def covering(self, boxes: Sequence[Tensor]) -> Tensor:
         """On the canvas, the summed weight of the boxes that cover each pixel. Rows: fractional corners, weight."""

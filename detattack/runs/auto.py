@@ -45,7 +45,7 @@ def curves(rows: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
     groups = defaultdict(list)
     for row in rows:
         if row["eps"] is not None:
-            groups[row["attack"], row["target"], row["defence"], row["victim"], *row["surrogates"]].append(row)
+            groups[row["attack"], row["target"], row["defence"], row["victim"], tuple(row["surrogates"])].append(row)
     return [sorted(group, key=lambda row: row["eps"]) for group in groups.values() if len(group) > 1]
 
 

@@ -87,7 +87,7 @@ def _surrogate_sets(ways: Sequence[str], count: int) -> list[tuple[int, ...]]:
     everyone = tuple(range(count))
     if "leave-one-out" in ways and count < 2:
         raise InputError("--surrogates leave-one-out needs at least two models")
-    sets = {
+    sets: dict[str, list[tuple[int, ...]]] = {
         "ensemble": [everyone],
         "each": [(i,) for i in everyone],
         "leave-one-out": [everyone[:i] + everyone[i + 1 :] for i in everyone],

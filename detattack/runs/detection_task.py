@@ -45,12 +45,12 @@ def _configs(sources: Sequence[Any], configs: Sequence[Path]) -> list[Path | Non
     takers = [identity(source) for source in sources if takes_config(source)]
     if not takers and len(sources) == 1:
         takers = [identity(sources[0])]
-    if configs and len(configs) not in (1, len(takers), len(set(takers))) or (configs and not takers):
+    if (configs and len(configs) not in (1, len(takers), len(set(takers)))) or (configs and not takers):
         raise InputError(
             f"{len(configs)} configs for {len(takers)} mmdet checkpoints: give one --config for each .pth file"
         )
     keys = takers if len(configs) == len(takers) else list(dict.fromkeys(takers))
-    paired = dict(zip(keys, configs * len(keys)))
+    paired = dict(zip(keys, [*configs] * len(keys)))
     return [paired.get(identity(source)) for source in sources]
 
 
@@ -133,10 +133,7 @@ class DetectionTask(Task):
         return self.detectors[self.victims[0]].settings
 
     def usual_batch(self, size: Size) -> int:
-        """About a megapixel of network input on a CPU, which stays in its cache; more on a GPU."""
-        pixels = max(np.prod(detector.layout(size).padded) for detector in self.detectors)
-        room = 1_000_000 if self.device.type == "cpu" else 4_000_000
-        return int(max(min(room // pixels, 40 * room // np.prod(size), 16), 1))
+        return min(detector.usual_batch(size) for detector in self.detectors)
 
     def targets(self, attack: Attack) -> Sequence[str | None]:
         return [self.options.target or ("most-likely" if attack.goal == "mislabel" else None)]

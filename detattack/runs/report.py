@@ -156,7 +156,7 @@ class Reporter:
         }
         settings |= {"device": str(task.device), "out": str(self.folder.root), **task.used_settings()}
         versions = {name: metadata.version(name) for name in _LIBRARIES if name in sys.modules}
-        report = {
+        report: dict[str, Any] = {
             "format": FORMAT,
             "task": task.kind,
             "metric": task.metric,
@@ -177,5 +177,5 @@ class Reporter:
         self.folder.write(
             place / "report.html", page.render(report, page.examples(task, self.folder, self.ledger, first))
         )
-        report["seconds"]["total"] = time.perf_counter() - self.started  # type: ignore[index]
+        report["seconds"]["total"] = time.perf_counter() - self.started
         self.folder.write_json(place / "report.json", report, indent=1)

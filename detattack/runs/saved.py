@@ -24,7 +24,8 @@ class SavedImages:
         for saved, original in zip(self.items, originals):
             if saved.size != original.size:
                 raise InputError(
-                    f"{saved.path}: is {saved.size[1]}x{saved.size[0]} px, where {original.size[1]}x{original.size[0]} is expected"
+                    f"{saved.path}: is {saved.size[1]}x{saved.size[0]} px, "
+                    f"where {original.size[1]}x{original.size[0]} is expected"
                 )
 
     def picture(self, position: int, clean: Picture) -> Picture:

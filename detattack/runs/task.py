@@ -3,7 +3,6 @@
 import hashlib
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from detattack.core.attack import Attack, Job, Weights
 from detattack.core.defences import Defence, load_defence
-from detattack.core.pixels import Picture, Size, resize, to_tensor
+from detattack.core.pixels import Picture, Size, resize, same_size_batches, to_tensor
 from detattack.core.randomness import Randomness
 from detattack.core.recipes import Recipe
 from detattack.core.transforms import Partners
@@ -93,13 +92,8 @@ class Task(ABC):
 
     def batches(self) -> list[list[int]]:
         """Fixed by the data and the options alone, so that a resumed or sharded run makes the same images."""
-        by_size = defaultdict(list)
-        for position, item in enumerate(self.items):
-            by_size[item.size].append(position)
-        lengths = {size: self.options.batch or self.usual_batch(size) for size in by_size}
-        return [
-            same[i : i + lengths[size]] for size, same in by_size.items() for i in range(0, len(same), lengths[size])
-        ]
+        sizes = [item.size for item in self.items]
+        return same_size_batches(sizes, lambda size: self.options.batch or self.usual_batch(size))
 
     def batch(self, positions: list[int]) -> Batch:
         return Batch(self, positions, [self.picture(i) for i in positions])

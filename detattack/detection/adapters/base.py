@@ -1,5 +1,6 @@
 """What an adapter gives the attacks. An adapter knows no attack, and an objective knows no framework."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
@@ -116,6 +117,11 @@ class Detector(ABC):
     @abstractmethod
     def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Tensor], rng: Randomness) -> dict[str, Tensor]:
         """The native `loss_parts`, for each image alone. Targets: rows like `Detections`."""
+
+    def usual_batch(self, size: Size) -> int:
+        """About a megapixel of network input on a CPU, where more is no faster; four on a GPU."""
+        room = 1_000_000 if self.device.type == "cpu" else 4_000_000
+        return max(min(room // math.prod(self.layout(size).padded), 40 * room // math.prod(size), 16), 1)
 
     def rpn(self, inputs: Tensor, layout: Layout) -> Candidates:
         """The proposal head alone."""

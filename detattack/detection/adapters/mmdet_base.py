@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detattack.core.modules import for_gradients, fused, probe_image
+from detattack.core.modules import for_gradients, fused, probe_image, tensors_in
 from detattack.core.pixels import Picture, Size
 from detattack.core.randomness import Randomness, global_seed
 from detattack.detection.adapters import mmengine_files  # noqa: F401  (before anything imports mmdet)
@@ -86,6 +86,10 @@ class MMDetector(Detector):
         assert self._pipeline is not None
         return self._pipeline({"img": np.ascontiguousarray(picture[..., ::-1]), "img_id": 0})
 
+    def usual_batch(self, size: Size) -> int:
+        """On a CPU, ResNet's wide early feature maps make a batch slower than its images one by one."""
+        return 1 if self.device.type == "cpu" else super().usual_batch(size)
+
     def layout(self, size: Size) -> Layout:
         if size not in self._layouts:
             packed = self._packed(np.zeros((*size, 3), np.uint8))
@@ -146,7 +150,7 @@ class MMDetector(Detector):
             with global_seed(seed, self.device):  # for the samplers
                 for name, value in self._image_losses(features, sample).items():
                     if "loss" in name:
-                        sums[_part(name)] = sums[_part(name)] + (sum(value) if isinstance(value, list) else value).sum()
+                        sums[_part(name)] = sums[_part(name)] + sum(part.sum() for part in tensors_in(value))
             for name, value in sums.items():
                 parts[name].append(value)
         return {name: torch.stack(values) for name, values in parts.items()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from detattack.core.modules import frozen_copy
-from detattack.detection.adapters import mmengine_files
+from detattack.detection.adapters import mmengine_files, trident_fpn  # noqa: F401  (registers the neck)
 from detattack.detection.adapters.base import Inference
 from detattack.detection.adapters.mmdet_base import MMDetector
 from detattack.detection.adapters.mmdet_dense import DenseDetector

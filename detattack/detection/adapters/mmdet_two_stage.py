@@ -83,18 +83,22 @@ class TwoStageDetector(MMDetector):
         return found
 
     def _classify(self, features: tuple[Tensor, ...], boxes: Sequence[Tensor], layout: Layout) -> tuple[Tensor, Tensor]:
-        """As at test time: each stage refines the boxes for the next, and the stages' logits are averaged."""
+        """As at test time: each stage refines the boxes for the next, and the stages' logits are averaged.
+
+        The boxes' gradient runs through every stage's regression, though not through where features are pooled.
+        """
         roi_head, rois, logits = self.fast.roi_head, bbox2roi([rows[:, :4] for rows in boxes]), []
         if not len(rois):
             return rois.new_zeros(0, len(self.names) + 1), rois[:, 1:]
-        pooling = pool(features)
+        pooling, refined = pool(features), rois[:, 1:]
         for extractor, head in _stages(roi_head):
-            pooled = pooling(extractor, rois)
+            pooled, order = pooling(extractor, rois)
             scores, offsets = (
-                part.float() for part in head(roi_head.shared_head(pooled) if roi_head.with_shared_head else pooled)
+                part[order].float()
+                for part in head(roi_head.shared_head(pooled) if roi_head.with_shared_head else pooled)
             )
             logits.append(scores)
-            refined = head.regress_by_class(rois[:, 1:], scores[:, :-1].argmax(1), offsets, self._meta(layout))
+            refined = head.regress_by_class(refined, scores[:, :-1].argmax(1), offsets, self._meta(layout))
             rois = torch.cat([rois[:, :1], refined.detach()], 1)
         return torch.stack(logits).mean(0), refined
 

@@ -1,6 +1,6 @@
 """RoIAlign over a feature pyramid as one weighted table look-up, for the attack's passes on a CPU.
 
-The compiled CPU kernels run on one thread and channel by channel, and were most of a step. Bilinear samples are
+The compiled CPU kernels run on one thread and channel by channel, and would be most of a step. Bilinear samples are
 weighted sums of rows of a (position, channel) table, which `embedding_bag` does on every core.
 """
 
@@ -25,7 +25,7 @@ def _taps(start: Tensor, end: Tensor, length: Tensor, bins: int, samples: int) -
     return cells.long().view(len(at), bins, -1), weights.view(len(at), bins, -1)
 
 
-def _aligned(table: Tensor, shapes: Tensor, extractor: Any, rois: Tensor) -> Tensor:
+def _aligned(table: Tensor, shapes: Tensor, extractor: Any, rois: Tensor) -> tuple[Tensor, Tensor]:
     layer, levels = extractor.roi_layers[0], extractor.map_roi_levels(rois, extractor.num_inputs)
     height, width, first_row = shapes[levels].T
     first_row = first_row + rois[:, 0].long() * height * width
@@ -47,31 +47,29 @@ def _aligned(table: Tensor, shapes: Tensor, extractor: Any, rois: Tensor) -> Ten
         cells.append((rows[:, :, None, :, None] + columns[:, None, :, None]).flatten())
         weights.append((row_weights[:, :, None, :, None] * column_weights[:, None, :, None]).flatten())
         sizes.append(group.new_full((len(group) * down * across,), 4 * per_row * per_column))
-    size = torch.cat(sizes)
-    pooled = F.embedding_bag(
-        torch.cat(cells), table, size.cumsum(0) - size, mode="sum", per_sample_weights=torch.cat(weights)
-    )
-    return pooled.view(len(rois), down, across, -1).index_select(0, torch.cat(groups).argsort()).permute(0, 3, 1, 2)
+    size, taps = torch.cat(sizes), torch.cat(weights).to(table.dtype)
+    pooled = F.embedding_bag(torch.cat(cells), table, size.cumsum(0) - size, mode="sum", per_sample_weights=taps)
+    return pooled.view(len(rois), down, across, -1).permute(0, 3, 1, 2), torch.cat(groups).argsort()
 
 
-def pool(features: Sequence[Tensor]) -> Callable[[Any, Tensor], Tensor]:
-    """A function that gives what `extractor(features, rois)` gives."""
+def pool(features: Sequence[Tensor]) -> Callable[[Any, Tensor], tuple[Tensor, Tensor]]:
+    """A function that gives `extractor(features, rois)` in an order of its own, and the index that undoes that order.
+
+    Reordering is far cheaper after the box head than before it.
+    """
 
     @cache
     def tabled(count: int) -> tuple[Tensor, Tensor]:
         levels = [level.permute(0, 2, 3, 1).flatten(0, 2) for level in features[:count]]
         starts = [sum(len(level) for level in levels[:i]) for i in range(count)]
-        return torch.cat(levels).float(), torch.tensor(
-            [[*level.shape[2:], start] for level, start in zip(features, starts)]
-        )
+        return torch.cat(levels), torch.tensor([[*level.shape[2:], start] for level, start in zip(features, starts)])
 
-    def pooled(extractor: Any, rois: Tensor) -> Tensor:
+    def pooled(extractor: Any, rois: Tensor) -> tuple[Tensor, Tensor]:
         layer, count = extractor.roi_layers[0], extractor.num_inputs
         usual = (type(extractor).__name__, type(layer).__name__) == ("SingleRoIExtractor", "RoIAlign")
         if usual and layer.aligned and layer.pool_mode == "avg" and rois.device.type == "cpu":
-            result = _aligned(*tabled(count), extractor, rois)
-        else:
-            result = extractor([level.float().contiguous() for level in features[:count]], rois)
-        return result.to(features[0].dtype)
+            return _aligned(*tabled(count), extractor, rois)
+        result = extractor([level.float().contiguous() for level in features[:count]], rois)
+        return result.to(features[0].dtype), torch.arange(len(rois), device=rois.device)
 
     return pooled

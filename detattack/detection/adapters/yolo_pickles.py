@@ -45,9 +45,7 @@ def _known_class(origin: str, code: Path | None) -> Any:
     if code and (own := _from_code(module, name, code)):
         return own
     found = None
-    if module.startswith("torch.nn.modules."):
-        found = getattr(sys.modules.get(module), name, None)
-    elif module.startswith("ultralytics.nn.modules"):
+    if module.startswith("torch.nn.modules.") or module.startswith("ultralytics.nn.modules"):
         found = getattr(sys.modules.get(module), name, None)
     elif module in ("models.common", "models.yolo", "models.experimental"):
         found = _YOLOV5.get(name)

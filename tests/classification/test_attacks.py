@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+import torch
+import torchattacks
+
+from detattack import Classifier, InputError, Preprocessing
+from detattack.classification import interference, metrics
+from detattack.classification.attacks import ATTACKS
+from detattack.core.pixels import to_pictures, to_tensor
+from detattack.data.images import read_picture
+from tests.conftest import SHAPES, change
+
+GRADIENT = [name for name, attack in ATTACKS.items() if attack.combines]
+
+
+def before_and_after(chips, run):
+    names = [path.relative_to(chips) for path in sorted(chips.glob("*/*"))]
+    return ([read_picture(folder / name, colour=False) for name in names] for folder in (chips, run / "images"))
+
+
+@pytest.mark.parametrize("attack", [*GRADIENT, "bsr+tim+dim", "auto"])
+def test_gradient_attacks_succeed_within_the_budget(classify, attack):
+    report = classify(attack=attack, eps=0.1)
+    assert report["clean"]["accuracy"] == 1
+    assert report["asr"] >= 0.9
+    assert report["linf"] == 25
+
+
+def test_noise_does_not(classify):
+    assert classify(attack="noise", eps=0.05)["asr"] <= 0.2
+
+
+@pytest.mark.parametrize("attack", ["pgd", "tbaa", "de-jsma", "jsma", "deepfool", "sparsefool", "cw", "fast-cw"])
+def test_targeted_attacks_reach_their_class(classify, attack):
+    settings = {"pixels": 200} if "jsma" in attack else {"steps": 40}
+    (row,) = classify(attack=attack, target="ring", eps=0.4, per_class=2, **settings)["results"]
+    assert row["asr"] == 1
+    assert row["asr_per_class"]["ring"] is None
+    assert row["adversarial"]["confusion"]["bar"] == {"ring": 2}
+
+
+@pytest.mark.parametrize(
+    ("attack", "settings", "key", "most"),
+    [
+        ("de-jsma", {}, "changed_pixels", 20),
+        ("jsma", {}, "changed_pixels", 20),
+        ("one-pixel", {"pixels": 6}, "changed_pixels", 6),
+        ("sparsefool", {}, "changed_pixels", 30),
+        ("deepfool", {}, "l2", 1),
+        ("cw", {"steps": 50}, "l2", 1),
+        ("interference", {"queries": 500}, "queries", 500),
+        ("fast-cw", {"steps": 80}, "linf", 15),
+        ("unet-gan", {"steps": 80}, "linf", 15),
+        ("square", {"eps": 0.1, "queries": 900}, "queries", 900),
+        ("autoattack", {"eps": 0.1}, "linf", 25),
+    ],
+)
+def test_other_attacks_succeed_within_their_own_limit(classify, attack, settings, key, most):
+    (row,) = classify(attack=attack, **settings)["results"]
+    assert row["asr"] >= 0.75
+    assert row[key] <= most
+
+
+def test_the_patch_is_local_and_does_harm(classify):
+    (row,) = classify(attack="patch", target="ring", steps=40)["results"]
+    assert row["changed_pixels"] <= 81
+    assert row["asr"] >= 0.5
+
+
+def test_a_sparse_attack_that_cannot_win_still_keeps_its_limit(classify, chips, tmp_path):
+    classify(attack="de-jsma", pixels=7, eps=2 / 255)
+    for clean, attacked in zip(*before_and_after(chips, tmp_path / "run")):
+        assert 0 < np.count_nonzero(change(clean, attacked)) <= 7
+        assert change(clean, attacked).max() <= 2
+
+
+def test_interference_keeps_its_energy_cap():
+    chip = torch.rand(1, 64, 48, generator=torch.Generator().manual_seed(0))
+    genes = torch.rand(50, 13, generator=torch.Generator().manual_seed(1))
+    energy = interference.field(genes, chip, 0.25).abs().square().sum((1, 2, 3)) / chip.square().sum()
+    assert energy.tolist() == pytest.approx((0.25 * genes[:, 0]).tolist(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("fgsm", "FGSM"), ("i-fgsm", "BIM"), ("mi-fgsm", "MIFGSM"), ("ni-fgsm", "NIFGSM")]
+)
+def test_agreement_with_torchattacks(classify, networks, chips, tmp_path, ours, theirs):
+    # A cooler softmax: where it saturates, torchattacks' float32 cross-entropy loses the true class's gradient.
+    model = torch.nn.Sequential(networks[0], torch.nn.Linear(3, 3, bias=False)).eval()
+    model[1].weight.data = torch.eye(3) / 4
+    classify(model=model, attack=ours, eps=10 / 255)
+    clean, attacked = before_and_after(chips, tmp_path / "run")
+    steps = {} if ours == "fgsm" else {"alpha": 1 / 255, "steps": 10}
+    peer = getattr(torchattacks, theirs)(model, eps=10 / 255, **steps)
+    expected = to_pictures(peer(to_tensor(clean), torch.arange(3).repeat_interleave(4)))
+    assert (np.stack(attacked) == np.stack(expected)).mean() > 0.995
+
+
+def test_the_transfer_matrix_with_leave_one_out(classify, networks):
+    rows = classify(model=[*networks, networks[0]], surrogates="each,leave-one-out", attack="mi-fgsm", eps=0.1)[
+        "results"
+    ]
+    assert [len(row["surrogates"]) for row in rows] == [1] * 6 + [2] * 6
+    assert min(row["asr"] for row in rows) > 0.7
+
+
+def test_a_victim_has_its_own_class_order_and_preprocessing(classify, networks):
+    flip = torch.nn.Linear(3, 3, bias=False)
+    flip.weight.data = torch.eye(3).flip(0)
+    halving = torch.nn.AvgPool2d(2)
+    victim = Classifier(torch.nn.Sequential(halving, networks[0], flip), SHAPES[::-1], Preprocessing(resize=64))
+    report = classify(model=Classifier(networks[0], SHAPES), victim=victim, eps=0.1)
+    assert (report["clean"]["accuracy"], report["adversarial"]["accuracy"]) == (1, 0)
+
+
+def test_mismatches_are_refused(classify, networks):
+    cases = [
+        ({"model": Classifier(networks[0], ["bar", "disc", "cross"])}, "classes ring are not among the model's"),
+        ({"model": torch.nn.Sequential(networks[0], torch.nn.Linear(3, 5))}, "5 unnamed outputs"),
+        ({"imgsz": None}, "smaller than the 128 px crop"),
+        ({"imgsz": 20}, "does not take 1x20x20 images"),
+    ]
+    for options, cause in cases:
+        with pytest.raises(InputError, match=cause):
+            classify(**options)
+
+
+def test_success_rates_and_fc():
+    clean = [np.array([label, 0.9, 0.9]) for label in (0, 0, 1, 0)]
+    attacked = [np.array(row) for row in ([1, 0.8, 0.1], [0, 0.9, 0.9], [0, 0.6, 0.3], [0, 0.9, 0.1])]
+    rates, flags = metrics.success(clean, attacked, np.array([0, 0, 1, 1]), None, "ab", [10, 99, 20, 0])
+    assert flags == [True, False, True, None]
+    assert [rates[key] for key in ("asr", "asr_all", "changed_pixels_on_success")] == [2 / 3, 0.75, 15]
+    assert rates["fc"] == pytest.approx(2 * (2 / 3) * 0.7 / (2 / 3 + 0.7))
+    assert metrics.wilson_interval(0.5, 100) == pytest.approx([0.4038, 0.5962], abs=1e-4)

@@ -1,0 +1,112 @@
+import os
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import detattack
+from detattack.data import demo
+from detattack.data.images import read_picture
+
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+TWO_RANKS = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+TWO_RANKS += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+SHAPES = ["bar", "disc", "ring"]
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = ROOT.parent / "shared"
+    if not (folder / "weights").is_dir():
+        pytest.skip("needs the real data and checkpoints in ../shared, which are not part of the project")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """The data.yaml of six demo scenes."""
+    return demo.write_scenes(tmp_path_factory.mktemp("scenes"), 6)
+
+
+@pytest.fixture(scope="session")
+def pictures(scenes):
+    return [read_picture(path) for path in sorted((scenes.parent / "images").iterdir())]
+
+
+@pytest.fixture
+def detect(scenes, tmp_path):
+    """Runs the demo detector on the scenes, into tmp_path/run unless told otherwise."""
+
+    def run(**options):
+        usual = {"model": demo.DETECTOR, "data": scenes, "out": tmp_path / "run", "quiet": True}
+        return detattack.attack_detector(**usual | options)
+
+    return run
+
+
+def write_chips(folder, count, seed):
+    """Faint speckled shapes, 32 px, in class folders."""
+    rng = np.random.default_rng(seed)
+    for name in SHAPES:
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            chip, (x, y) = np.full((32, 32), 90, np.uint8), rng.integers(14, 19, 2).tolist()
+            if name == "bar":
+                cv2.rectangle(chip, (x - 7, y - 2), (x + 7, y + 2), 115, -1)
+            else:
+                cv2.circle(chip, (x, y), 6, 115, -1 if name == "disc" else 2)
+            cv2.imwrite(str(folder / name / f"{number:03}.png"), (chip + rng.normal(0, 6, chip.shape)).astype(np.uint8))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chips(tmp_path_factory):
+    return write_chips(tmp_path_factory.mktemp("chips"), 4, seed=1)
+
+
+@pytest.fixture(scope="session")
+def networks(tmp_path_factory):
+    """Two small classifiers of the shapes, trained apart."""
+    import torch
+    from torch import nn
+
+    from detattack.core.pixels import to_tensor
+
+    files = sorted(write_chips(tmp_path_factory.mktemp("training"), 60, seed=0).glob("*/*"))
+    images = to_tensor([read_picture(file, colour=False) for file in files])
+    labels = torch.tensor([SHAPES.index(file.parent.name) for file in files])
+    trained = []
+    for seed in range(2):
+        torch.manual_seed(seed)
+        layers = [nn.Conv2d(1, 8, 5, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 5, 2), nn.ReLU()]
+        network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(400, 3))
+        optimiser = torch.optim.Adam(network.parameters(), 3e-3)
+        for _ in range(80):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(network(images), labels).backward()
+            optimiser.step()
+        trained.append(network.eval())
+    return trained
+
+
+@pytest.fixture
+def classify(networks, chips, tmp_path):
+    def run(**options):
+        usual = {"model": networks[0], "data": chips, "imgsz": 32, "out": tmp_path / "run", "quiet": True}
+        return detattack.attack_classifier(**usual | options)
+
+    return run
+
+
+def saved_images(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.png"))}
+
+
+def change(before, after):
+    return np.abs(after.astype(int) - before)

@@ -1,0 +1,70 @@
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from detattack import InputError
+from detattack.core import pickles
+from detattack.core.modules import borrowed, frozen_copy, fused
+
+X = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+class Block(nn.Module):
+    def __init__(self, taps_the_convolution):
+        super().__init__()
+        self.conv, self.norm, self.taps = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), taps_the_convolution
+        self.norm.running_mean += 2
+
+    def forward(self, x):
+        x = self.conv(x)
+        return self.norm(x) + self.taps * x
+
+
+@pytest.mark.parametrize("taps", [False, True])
+def test_batchnorm_is_folded_only_where_that_changes_nothing(taps):
+    model = Block(taps).eval()
+    fast = fused(frozen_copy(model, torch.device("cpu")), lambda network: network(X))
+    assert isinstance(fast.norm, nn.BatchNorm2d) == taps
+    assert torch.allclose(fast(X), model(X), atol=1e-5)
+
+
+def test_a_borrowed_model_comes_back_after_an_exception():
+    model = Block(False)
+    model.conv.eval().bias.requires_grad = False
+    with pytest.raises(KeyError), borrowed(model):
+        assert not model.norm.training
+        assert not model.conv.weight.requires_grad
+        raise KeyError
+    assert [module.training for module in model.modules()] == [True, False, True]
+    assert [weight.requires_grad for weight in model.parameters()] == [True, False, True, True]
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_checkpoint_runs_no_code(tmp_path, zipped):
+    torch.save(
+        {"x": X, "call": MakesFolder(tmp_path / "ran")}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped
+    )
+    content = pickles.load(tmp_path / "a.pt")
+    assert torch.equal(content["x"], X)
+    assert content["call"].origin.endswith(".mkdir")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_and_damaged_files_are_refused(tmp_path):
+    torch.jit.trace(nn.ReLU(), X).save(tmp_path / "script.pt")
+    torch.save(X, tmp_path / "cut.pt")
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "cut.pt").read_bytes()[:300])
+    for name, cause in (("script.pt", "TorchScript"), ("cut.pt", "not a readable"), ("none.pt", "no such file")):
+        with pytest.raises(InputError, match=f"{name}.*{cause}"):
+            pickles.load(tmp_path / name)

@@ -1,0 +1,6 @@
+"""mmdet's own tools/train.py, with the same arguments, on a compiled mmcv or on mmcv-lite."""
+
+from detattack.cli.mmdet_tools import run_stock_tool
+
+if __name__ == "__main__":
+    run_stock_tool("train.py")
