@@ -16,7 +16,7 @@ from detattack.classification.zoo import build
 from detattack.core.pixels import to_tensor
 from detattack.data.chips import load_chips
 
-ARCHITECTURES = ("aconvnet", "resnet18", "squeezenet", "alexnet")
+ARCHITECTURES = ("aconvnet", "resnet18", "squeezenet", "inceptionv3")
 
 
 class Suite:
@@ -38,13 +38,13 @@ class Suite:
 
     def white_box(self) -> None:
         for model in self.models:
-            for result in self.run(model=model, attack="pgd,mi-fgsm,tbaa"):
+            for result in self.run(model=model, attack="pgd,mi-fgsm,tbaa,margin-pgd", per_class=10):
                 target(f"{model.stem}, {result['attack']} (ASS {result['ssim']:.3f})", result["asr"], at_least=0.99)
 
     def _matrix(self, **options: Any) -> dict[tuple[str, int], float]:
         """Print the success rates, and return the accuracy left over the pairs of different models."""
         cells, left = defaultdict(list), defaultdict(list)
-        for result in self.run(surrogates="each", **options):
+        for result in self.run(surrogates="each", **{"model": self.models[:3], "victim": self.models} | options):
             key = result["attack"], round(result["eps"] * 255)
             low, high = result["asr_interval"]
             cells[(*key, *result["surrogates"])].append(f"{100 * result['asr']:.0f} ({100 * low:.0f}–{100 * high:.0f})")
@@ -66,13 +66,18 @@ class Suite:
 
     def ablation(self) -> None:
         attacks = "i-fgsm,mi-fgsm,mi-fgsm+abn,mi-fgsm+st,mi-fgsm+qhm,tbaa-no-abn,tbaa-no-st,tbaa-no-qhm,tbaa"
-        self._matrix(model=self.models[:2], attack=attacks, eps=0.02)
+        self._matrix(model=self.models[:2], attack=attacks, eps=0.02, per_class=15)
 
     def sparse(self) -> None:
         run = partial(self.run, model=self.models[0], per_class=10)
         for result in run(attack="de-jsma,jsma,one-pixel,sparsefool,deepfool"):
             figures = [result[key] for key in ("asr", "fc", "changed_pixels_on_success", "l2", "queries")]
-            row(result["attack"], "success, Fc, pixels, L2, queries, s/chip", *figures, result["seconds"]["attack"] / 100)
+            row(
+                result["attack"],
+                "success, Fc, pixels, L2, queries, s/chip",
+                *figures,
+                result["seconds"]["attack"] / 100,
+            )
             if result["attack"] == "de-jsma":
                 target("untargeted success", result["asr"], at_least=1)
                 target("untargeted pixels", result["changed_pixels_on_success"], at_most=50)
@@ -82,16 +87,24 @@ class Suite:
 
     def interference(self) -> None:
         for cap in (0.01, 0.03, 0.1, 0.25):
-            results = self.run(model=self.models[0], per_class=10, attack="interference,interference-random", energy=cap)
+            results = self.run(
+                model=self.models[0], per_class=10, attack="interference,interference-random", energy=cap
+            )
             figures = [result[key] for result in results for key in ("asr", "queries")]
             row(cap, "success and queries: evolution, random search", *figures, wilson_interval(results[0]["asr"], 100))
         target("success at the default caps", results[0]["asr"], at_least=0.9)
 
     def photographs(self) -> None:
         victims = ["timm/resnet50.a1_in1k", "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"]
-        options = {"model": "timm/resnet18.a1_in1k", "data": self.shared / "data/imagenet100", "limit": 24}
+        options = {"model": "timm/resnet18.a1_in1k", "data": self.shared / "data/imagenet100", "limit": 20}
         for result in classify(victim=victims, attack="noise,mi-fgsm,dim,bsr", **options)["results"]:
-            row(result["attack"], result["victim"], "clean accuracy, success", result["clean"]["accuracy"], result["asr"])
+            row(
+                result["attack"],
+                result["victim"],
+                "clean accuracy, success",
+                result["clean"]["accuracy"],
+                result["asr"],
+            )
         classify(attack="one-pixel,interference", queries=100, **options | {"limit": 8})
         target("peak memory, GB", peak_gigabytes(), at_most=3)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import detattack
 from benchmarks.common import DETECTORS, arguments, detect, every, models, peak_gigabytes, row, scratch, target
 
 CLEAN = {"yolov5nu": 0.1649, "yolov5n": 0.1436, "cascade": 0.1543}
@@ -20,24 +21,32 @@ def main_attacks(shared: Path, data: Path, names: list[str]) -> None:
             removed = 1 - result["adversarial"]["ap50"] / clean
             target(f"{result['attack']}: share of AP50 removed", removed, at_least=0.95 if two_stage else 0.97)
         target("vanishing ASR", vanishing["asr"], at_least=0.98 if two_stage else 0.99)
-        target("relabelled as truck", mislabel["asr"], at_least={"yolov5nu": 0.97, "yolov5n": 0.9, "cascade": 0.85}[name])
+        target(
+            "relabelled as truck", mislabel["asr"], at_least={"yolov5nu": 0.97, "yolov5n": 0.9, "cascade": 0.85}[name]
+        )
         target("peak memory so far, GB", peak_gigabytes(), at_most=4 if two_stage else 3)
 
 
 def small_budgets(shared: Path, data: Path, names: list[str]) -> None:
     for name in names:
-        options = {"data": data, **models(shared, [name])}
-        ours, published = detect(attack="untargeted,tog-untargeted", eps=1 / 255, **options)["results"]
-        row(name, "AP50 at 1/255: clean, ours, TOG", *(r["ap50"] for r in (ours["clean"], ours["adversarial"], published["adversarial"])))
-        target("ours over tog-untargeted", ours["adversarial"]["ap50"] / published["adversarial"]["ap50"], at_most=0.5)
-        uncapped = detect(attack="untargeted,tog-untargeted", eps=1 / 255, max_det=30_000, **options)
-        recalls = [result["adversarial"]["recall50"] for result in uncapped["results"]]
-        row(name, "recall with no cap: clean, ours, TOG", uncapped["clean"]["recall50"], *recalls)
+        options, left = {"data": data, "quiet": True, **models(shared, [name])}, []
+        options.pop("victim")
+        for attack in ("untargeted", "tog-untargeted"):
+            with scratch() as folder:
+                report = detattack.attack_detector(attack=attack, eps=1 / 255, out=folder / "run", **options)
+                uncapped = detattack.evaluate(images=folder / "run", max_det=30_000, out=folder / "all", **options)
+            figures = [report[key]["ap50"] for key in ("clean", "adversarial")]
+            recalls = [uncapped[key]["recall50"] for key in ("clean", "adversarial")]
+            row(name, attack, "clean and at 1/255: AP50, then recall with no cap", *figures, *recalls)
+            left.append(figures[1])
+        target("AP50 left, over tog-untargeted's", left[0] / left[1], at_most=0.5)
 
 
 def mislabel_targets(shared: Path, data: Path, names: list[str]) -> None:
     for goal in ("truck", "most-likely", "least-likely"):
-        results = detect(data=data, attack="mislabel,tog-mislabel", eps="8/255,2/255", target=goal, **models(shared, names[:1]))["results"]
+        results = detect(
+            data=data, attack="mislabel,tog-mislabel", eps="8/255,2/255", target=goal, **models(shared, names[:1])
+        )["results"]
         row(goal, "ASR of ours at 8 and 2, TOG at 8 and 2", *(result["asr"] for result in results))
         row(goal, "fabricated", *(result["outcomes"]["fabricated"] for result in results))
         if goal == "truck":
@@ -56,11 +65,22 @@ def baselines(shared: Path, data: Path, names: list[str]) -> None:
             scores, spent = result["adversarial"], result["seconds"]
             sizes = [result[key] for key in ("ssim", "linf", "l2", "changed_pixels")]
             each = (spent["attack"] - spent["fit"]) / result["images"]
-            row(name, result["attack"], scores["ap50"], scores["ap"], result["asr_by_goal"]["untargeted"], *sizes, each, spent["fit"])
+            row(
+                name,
+                result["attack"],
+                scores["ap50"],
+                scores["ap"],
+                result["asr_by_goal"]["untargeted"],
+                *sizes,
+                each,
+                spent["fit"],
+            )
 
 
 def transfer(shared: Path, data: Path, names: list[str]) -> None:
-    results = detect(data=data, attack="transfer,tog-vanishing,noise", surrogates="each", **models(shared, names))["results"]
+    results = detect(data=data, attack="transfer,tog-vanishing,noise", surrogates="each", **models(shared, names))[
+        "results"
+    ]
     left = {(r["attack"], *r["surrogates"], r["victim"]): r["adversarial"]["ap50"] for r in results}
     for result in results[: len(names) ** 2]:
         pair, clean = (*result["surrogates"], result["victim"]), result["clean"]["ap50"]
@@ -71,7 +91,13 @@ def transfer(shared: Path, data: Path, names: list[str]) -> None:
             target("the better of: AP50 taken over TOG's, TOG's AP50 left over ours", best, at_least=2)
 
 
-PARTS = {"main": main_attacks, "small": small_budgets, "mislabel": mislabel_targets, "baselines": baselines, "transfer": transfer}
+PARTS = {
+    "main": main_attacks,
+    "small": small_budgets,
+    "mislabel": mislabel_targets,
+    "baselines": baselines,
+    "transfer": transfer,
+}
 
 if __name__ == "__main__":
     args = arguments(__doc__, list(PARTS), every=6, models=",".join(DETECTORS))

@@ -39,7 +39,15 @@ def tuned_yolo(shared: Path, folder: Path, epochs: int, adversarial: bool) -> di
             trainer=adversarial_trainer(0.5, **SETTINGS) if adversarial else None,
             data=root / "train.yaml",
             project=folder,
-            **{"epochs": epochs, "batch": 4, "nbs": 4, "optimizer": "AdamW", "lr0": 3e-4, "lrf": 0.1, "warmup_epochs": 0},
+            **{
+                "epochs": epochs,
+                "batch": 4,
+                "nbs": 4,
+                "optimizer": "AdamW",
+                "lr0": 3e-4,
+                "lrf": 0.1,
+                "warmup_epochs": 0,
+            },
             **{"rect": True, "scale": 0.1, "val": False, "plots": False, "amp": False, "verbose": False, "cache": True},
         )
     return {"model": model.trainer.last}
@@ -53,13 +61,19 @@ def tuned_cascade(shared: Path, folder: Path, epochs: int, adversarial: bool) ->
     from mmengine.runner import Runner
 
     options, data = models(shared, ["cascade"]), visdrone.load(shared / "data/visdrone/train", None)
-    (folder / "train.json").write_text(json.dumps(coco.as_coco(replace(data, image_ids=list(range(len(data.items)))), folder)))
+    (folder / "train.json").write_text(
+        json.dumps(coco.as_coco(replace(data, image_ids=list(range(len(data.items)))), folder))
+    )
     config = Config.fromfile(options["config"])
     load, resize, boxes, _ = config.test_pipeline
     pipeline = [load, boxes, resize, {"type": "RandomFlip", "prob": 0.5}, {"type": "PackDetInputs"}]
     dataset = {**config.test_dataloader.dataset, "data_root": str(folder), "ann_file": "train.json", "test_mode": False}
     config.update(
-        train_dataloader={"batch_size": 2, "sampler": {"type": "DefaultSampler"}, "dataset": dataset | {"pipeline": pipeline}},
+        train_dataloader={
+            "batch_size": 2,
+            "sampler": {"type": "DefaultSampler"},
+            "dataset": dataset | {"pipeline": pipeline},
+        },
         train_cfg={"by_epoch": True, "max_epochs": epochs},
         optim_wrapper={"optimizer": {"type": "AdamW", "lr": 1e-4}},
         param_scheduler=[{"type": "CosineAnnealingLR", "convert_to_iter_based": True}],
@@ -83,5 +97,11 @@ if __name__ == "__main__":
                 tuned = tuners[part](args.shared, folder, args.epochs, adversarial)
                 report = detect(data=every(args.every, args.shared, folder), **tuned, **SETTINGS)
                 left.append(report["adversarial"]["ap50"])
-                row(part, "adversarial" if adversarial else "plain", "AP50: clean, attacked", report["clean"]["ap50"], left[-1])
+                row(
+                    part,
+                    "adversarial" if adversarial else "plain",
+                    "AP50: clean, attacked",
+                    report["clean"]["ap50"],
+                    left[-1],
+                )
             target("attacked AP50, adversarial over plain", left[1] / max(left[0], 1e-9), at_least=1)

@@ -43,19 +43,26 @@ def scale(shared: Path, folder: Path) -> None:
     for name, data in cases.items():
         with scratch() as out:
             model = models(shared, ["yolov5nu"])["model"][0]
-            found.append(command("det", "--attack=vanishing", "--quiet", "--model", model, "--out", out, "--data", *data))
-            row(name, "seconds, GB, seconds attacking", *found[-1], json.loads((out / "report.json").read_text())["seconds"]["attack"])
+            found.append(
+                command("det", "--attack=vanishing", "--quiet", "--model", model, "--out", out, "--data", *data)
+            )
+            row(
+                name,
+                "seconds, GB, seconds attacking",
+                *found[-1],
+                json.loads((out / "report.json").read_text())["seconds"]["attack"],
+            )
     target("time at ten times the images, over ten times the time", found[1][0] / found[0][0] / 10, at_most=1.1)
     target("memory at ten times the images, over the usual", found[1][1] / found[0][1], at_most=1.3)
 
 
 def interfaces(shared: Path, folder: Path) -> None:
     """Milliseconds an image for two steps of each attack, on Cascade R-CNN."""
+    import detattack.hooks  # noqa: F401
     from detattack import Attacker
     from detattack.data import coco, visdrone
-    from detattack.detection.attacks import ATTACKS
     from detattack.data.images import read_picture
-    import detattack.hooks  # noqa: F401
+    from detattack.detection.attacks import ATTACKS
 
     # isort: split
     from mmengine import Config

@@ -1,4 +1,4 @@
-"""The one exception that stands for a mistake in the user's input."""
+"""The one exception for a mistake in the user's input, and helpers for its messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -11,7 +11,7 @@ class InputError(ValueError):
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest match or the list."""
     choices = list(known)
-    near = get_close_matches(name, choices, n=1, cutoff=0.75)
+    near = get_close_matches(name, choices, n=1, cutoff=0.65)
     hint = f"did you mean {near[0]!r}?" if near else f"choose from {some(choices, 40)}"
     return InputError(f"unknown {kind} {name!r}: {hint}")
 
@@ -25,3 +25,9 @@ def some(names: Iterable[object], most: int = 5) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """torch and OpenCV each say it in their own way."""
+    signs = ("can't allocate memory", "out of memory", "bad_alloc", "Insufficient memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -188,7 +188,9 @@ class AttackHook(Hook):
         label = position(options.target, self._names) if options.target else None
         for before, after, notes, shape in zip(self._clean, self._attacked or outputs, self._notes, self._shapes):
             tally = Tally(self._names, self._wanted, options.conf)
-            clean, attacked = (_scaled(as_rows(result.pred_instances), result).cpu().numpy() for result in (before, after))
+            clean, attacked = (
+                _scaled(as_rows(result.pred_instances), result).cpu().numpy() for result in (before, after)
+            )
             tally.add(clean, attacked, tuple(shape), notes["assigned"][0] if "assigned" in notes else label)
             self._counts.append(tally.total())
 

@@ -80,24 +80,20 @@ def autoattack(job: ChipJob) -> Perturbed:
 
 def _patch_attack(job: ChipJob, rounds: int) -> tuple[Any, np.ndarray]:
     evasion, estimator, labels = _art(job)
+    _, channels, height, width = job.clean.shape
+    side = round(PATCH_SCALE * min(height, width))
     attack = evasion.AdversarialPatchPyTorch(
         estimator,
-        scale_min=PATCH_SCALE,
-        scale_max=PATCH_SCALE + 0.01,
         learning_rate=0.05,
         max_iter=rounds,
         batch_size=len(job.clean),
-        patch_shape=(job.clean.shape[1], 32, 32),
-        patch_location=_patch_corner(job),
+        patch_shape=(channels, side, side),
+        patch_location=(width // 2 - side, height // 2 - side),  # touches the centre, so every model's crop sees it
         rotation_max=0,
         targeted=job.target is not None,
         verbose=False,
     )
     return attack, labels
-
-
-def _patch_corner(job: ChipJob) -> tuple[int, int]:
-    return job.clean.shape[3] // 4, job.clean.shape[2] // 4
 
 
 def fit_patch(draw: Callable[[], ChipJob]) -> Weights:

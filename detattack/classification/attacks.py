@@ -60,8 +60,12 @@ ATTACKS = {
     "transfer": Attack(
         summary="our recipe for black-box use (--victim)",
         run=objectives.log_odds,
-        recipe=Recipe(rule=rules.momentum, schedule=shrinking(1.0, 0.2), steps=50).then(
-            partial(transforms.jitter, shift=4, noise=0.02, gain=0.3)
+        recipe=Recipe(
+            rule=rules.momentum,
+            transforms=(transforms.jitter,),
+            smoothing=partial(transforms.gaussian_smoothing, side=23),
+            schedule=shrinking(1.0, 0.2),
+            steps=50,
         ),
         reads=_READS,
     ),

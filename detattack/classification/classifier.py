@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detattack.core.modules import frozen_copy, fused, probe_image
+from detattack.core.modules import frozen_copy, fused, probe_image, weights_digest
 from detattack.core.pixels import straight_through, whole_levels
 from detattack.errors import InputError, first_line
 
@@ -82,6 +82,9 @@ class Classifier:
             raise InputError("the model is not a classifier: it must return logits of shape (batch, classes)")
         if self.classes is not None and len(self.classes) != logits.shape[1]:
             raise InputError(f"the model has {logits.shape[1]} outputs but {len(self.classes)} class names")
+        if not logits.isfinite().all():
+            raise InputError("the model returns logits that are not finite")
+        self.digest = weights_digest(self.network)
         self.network = fused(self.network, lambda network: network(self._inputs(probe)))
         return logits.shape[1]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import detattack
 from detattack.cli.arguments import parse
-from detattack.errors import InputError
+from detattack.errors import InputError, out_of_memory
 from detattack.options import Options
 
 _FUNCTIONS = {
@@ -27,6 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
         return _fail(f"error: {cause}. Finished work is kept; the same command carries on.", 3)
+    except (MemoryError, RuntimeError) as error:
+        if not out_of_memory(error):
+            raise
+        return _fail("error: out of memory; lower --batch or --imgsz, or free memory", 3)
     except KeyboardInterrupt:
         return _fail("interrupted. Finished work is kept; the same command carries on.", 130)
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detattack.core import transforms
-from detattack.core.modules import frozen_copy, probe_image
+from detattack.core.modules import frozen_copy, weights_digest
 from detattack.core.pixels import Picture, straight_through, to_pictures, to_tensor, whole_levels
 from detattack.core.randomness import Randomness, global_seed
 from detattack.core.transforms import Transform, View, copies
@@ -31,8 +31,8 @@ class Defence:
     stages: tuple[Transform, ...]
     random: bool = False
     votes: int = 1
-    network: nn.Module | None = None
-    """A user's own module, whose weights identify the run."""
+    source: str = ""
+    """Identifies the code and weights of a user's own defence."""
 
     def views(self, images: Tensor, rng: Randomness) -> Iterator[View]:
         """What the defended model is shown: one view for each vote, in whole grey levels."""
@@ -100,7 +100,8 @@ DEFENCES = {
 }
 
 
-def _own(name: str, given: Any, channels: int, device: torch.device) -> Defence:
+def _own(name: str, given: Any, sample: Tensor) -> Defence:
+    device = sample.device
     function = frozen_copy(given, device) if isinstance(given, nn.Module) else given
 
     @torch.no_grad()
@@ -116,9 +117,13 @@ def _own(name: str, given: Any, channels: int, device: torch.device) -> Defence:
     def stage(view: View) -> Iterator[View]:
         yield view.showing(straight_through(view.images, apply(view.images, view.rng)))
 
-    draws = apply(probe_image(channels, 64, 64, device).repeat(8, 1, 1, 1), Randomness.seeded(0, range(8)))
-    network = function if isinstance(function, nn.Module) else None
-    return Defence(name, (stage,), random=not (draws == draws[0]).all(), network=network)
+    first, *others = (apply(sample, Randomness.seeded(0, [draw])) for draw in range(GRADIENT_DRAWS))
+    code = getattr(getattr(function, "forward", function), "__code__", None)
+    source = (
+        repr((code.co_names, [value for value in code.co_consts if isinstance(value, int | float)])) if code else ""
+    )
+    source += repr(function) + weights_digest(function) if isinstance(function, nn.Module) else ""
+    return Defence(name, (stage,), random=any(not torch.equal(first, other) for other in others), source=source)
 
 
 def _imported(spec: str) -> Any:
@@ -133,21 +138,24 @@ def _imported(spec: str) -> Any:
     return scope[name]() if isinstance(scope[name], type) else scope[name]
 
 
-def load_defence(spec: Any, channels: int, device: torch.device) -> Defence | None:
-    """From names joined by `+`, or a module or function on batches in [0, 1]. `none` stands for no defence."""
+def load_defence(spec: Any, sample: Tensor) -> Defence | None:
+    """From names joined by `+`, or a module or function on batches in [0, 1]. `none` stands for no defence.
+
+    A user's own defence is tried on the image `sample`, to learn whether it is random.
+    """
     if spec == "none":
         return None
     if callable(spec):
-        return _own(getattr(spec, "__name__", type(spec).__name__), spec, channels, device)
+        return _own(getattr(spec, "__name__", type(spec).__name__), spec, sample)
     chain = []
     for name in (part.strip() for part in str(spec).split("+")):
         if ":" not in name and name not in DEFENCES:
             raise unknown("defence", name, DEFENCES)
-        chain.append(DEFENCES.get(name) or _own(name, _imported(name), channels, device))
+        chain.append(DEFENCES.get(name) or _own(name, _imported(name), sample))
     return Defence(
         "+".join(link.name for link in chain),
         tuple(stage for link in chain for stage in link.stages),
         any(link.random for link in chain),
         max(link.votes for link in chain),
-        nn.ModuleList(link.network for link in chain if link.network is not None),
+        "".join(link.source for link in chain),
     )

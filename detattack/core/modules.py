@@ -1,6 +1,7 @@
 """Borrowing a user's network without changing it, and making a fast copy of it."""
 
 import copy
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -44,6 +45,14 @@ def frozen_copy(model: M, device: torch.device) -> M:
         elif isinstance(module, nn.SiLU):
             module.inplace = False  # in place, autograd has to copy the input first
     return own
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Take it before fusing, whose rounding may differ between machines."""
+    total = hashlib.sha256()
+    for tensor in tensors_in(model.state_dict()):
+        total.update(tensor.detach().cpu().contiguous().float().numpy().tobytes())
+    return total.hexdigest()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
 """Random numbers drawn for each image alone, so that an image's result does not depend on its batch."""
 
 import hashlib
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -43,15 +44,17 @@ class Randomness:
 
 @contextmanager
 def global_seed(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed code that draws from torch's or numpy's global generator, and give the caller's state back."""
-    state = np.random.get_state()
+    """Seed code that draws from a global generator, and give the caller's state back."""
+    states = np.random.get_state(), random.getstate()
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         np.random.seed(seed)
+        random.seed(seed)
         try:
             yield
         finally:
-            np.random.set_state(state)
+            np.random.set_state(states[0])
+            random.setstate(states[1])

@@ -101,5 +101,6 @@ PARTS: dict[str, Callable[[Recipe], Recipe]] = {
     "abn": _rule(partial(rules.tbaa, qhm=False)),
     "qhm": _rule(partial(rules.tbaa, abn=False)),
     "st": _adds(transforms.speckle),
+    "jitter": _adds(transforms.jitter),
 }
 """What may follow a `+` in an attack's name, for detectors and classifiers alike."""

@@ -156,9 +156,16 @@ def shuffle_and_rotate(view: View, *, blocks: int = 2, degrees: float = 24, shuf
 
 
 def _separable(images: Tensor, taps: Tensor) -> Tensor:
-    channels, reach = images.shape[1], len(taps) // 2
-    kernel = torch.outer(taps, taps).to(images).expand(channels, 1, -1, -1)
-    return F.conv2d(images, kernel, padding=reach, groups=channels)
+    """A zero-padded convolution with `taps` along both axes. On chips, two banded matrix products are far faster."""
+
+    def band(length: int) -> Tensor:
+        at = torch.arange(length)
+        return F.pad(taps, (1, 1))[(at[:, None] - at + len(taps) // 2 + 1).clamp(0, len(taps) + 1)].to(images)
+
+    if max(images.shape[2:]) <= 512:
+        return band(images.shape[2]) @ images @ band(images.shape[3])
+    kernel = torch.outer(taps, taps).to(images).expand(images.shape[1], 1, -1, -1)
+    return F.conv2d(images, kernel, padding=len(taps) // 2, groups=images.shape[1])
 
 
 def gaussian_smoothing(gradient: Tensor, *, side: int = 7) -> Tensor:
@@ -183,19 +190,22 @@ def speckle(view: View, *, chance: float = 0.5, limit: float = 1.5) -> Iterator[
     yield view.showing(torch.where(chosen, lee_filter(view.images) * fresh, view.images))
 
 
-def jitter(view: View, *, shift: int = 0, noise: float = 0.0, gain: float = 0.0) -> Iterator[View]:
-    """A random shift in whole pixels, Gaussian noise, and a random gain of up to exp(±gain)."""
-    images = view.images
-    height, width = images.shape[2:]
-    moves = [stream.integers(-shift, shift + 1, 2).tolist() for stream in view.rng.streams]
-    if shift:
-        images = torch.stack([image.roll(move, (1, 2)) for image, move in zip(images, moves)])
-    if gain:
-        images = images * per_image(torch.exp((2 * view.rng.numbers() - 1) * gain)).to(images)
-    if noise:
-        images = images + noise * view.rng.normal(images)
+def jitter(
+    view: View, *, stretch: float = 0.2, degrees: float = 20, shift: float = 0.025, gain: float = 0.5
+) -> Iterator[View]:
+    """A random stretch of each axis and a gain, each of up to exp(±setting); a turn; and a shift by a share of the side."""
+    images, draws = view.images, (2 * view.rng.numbers(6) - 1).to(view.images.device)
+    cos, sin = (function(draws[:, 0] * math.radians(degrees)) for function in (torch.cos, torch.sin))
+    turn = torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2) * torch.exp(draws[:, 1:3, None] * stretch)
+    offset = draws[:, 3:5, None] * 2 * shift
+    grid = F.affine_grid(torch.cat([turn, offset], 2), list(images.shape), align_corners=False)
 
     def warp(row: int, boxes: Tensor) -> Tensor:
-        return boxes + boxes.new_tensor([moves[row][1] / width, moves[row][0] / height] * 2)
+        """The box around the moved corners."""
+        corners = 2 * boxes[:, [0, 1, 2, 1, 0, 3, 2, 3]].view(-1, 4, 2) - 1
+        moved = ((corners - offset[row].T) @ turn[row].inverse().T + 1) / 2
+        return torch.cat([moved.amin(1), moved.amax(1)], 1)
 
-    yield view.showing(images, warp if shift else None)
+    yield view.showing(
+        F.grid_sample(images, grid, align_corners=False) * per_image(torch.exp(draws[:, 5] * gain)), warp
+    )

@@ -1,7 +1,6 @@
 """The detector attacks, by name."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from detattack.core import rules, transforms
@@ -71,10 +70,15 @@ ATTACKS = {
         goal="fabrication",
     ),
     "transfer": Attack(
-        summary="vanishing, made to carry over to other detectors (--victim)",
-        run=_descending(objectives.vanishing),
-        recipe=replace(_OURS, steps=30, smoothing=transforms.gaussian_smoothing).then(transforms.resize_and_pad),
-        goal="vanishing",
+        summary="untargeted, made to carry over to other detectors (--victim)",
+        run=_descending(objectives.untargeted),
+        recipe=Recipe(
+            rule=rules.momentum,
+            transforms=(partial(transforms.resize_and_pad, chance=1),),
+            schedule=shrinking(1.0, 0.3),
+            steps=20,
+        ),
+        reads=_AIMED,
     ),
     "tog-untargeted": Attack(
         summary="published PGD: ascend the training loss",

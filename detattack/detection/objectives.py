@@ -15,7 +15,6 @@ from detattack.core.transforms import View
 from detattack.detection.adapters.base import Candidates
 from detattack.detection.surrogate import Surrogate, overlaps
 
-P = dict(kap=10., rpn=1., urpn=.2)
 _ABSENT = -30.0
 
 
@@ -62,11 +61,12 @@ def _detected_as(surrogate: Surrogate, head: Candidates, view: View, objects: Se
     near = surrogate.matched("label", head, view, lambda row: _nearest(head, row, placed[row], 24)[0])
     rows, own, logits, overlap = _around(head, placed, near)
     threshold = torch.logit(torch.tensor(surrogate.options.conf), 1e-3).item()
-    good = _soft_maximum((logits * own).sum(2) - P["kap"] * F.softplus(0.65 - overlap, beta=20))
+    hold = 10 if head.fixed else 20  # boxes that are refined from proposals drift more
+    good = _soft_maximum((logits * own).sum(2) - hold * F.softplus(0.65 - overlap, beta=20))
     rivals = logits.masked_fill(own | (overlap[..., None] < 0.3), _ABSENT).flatten(1)
     bad = _soft_maximum(F.pad(rivals, (0, 1), value=threshold))
     margins = F.softplus(bad + 4 - good) + F.softplus(threshold + 2 - good)
-    return logits.new_zeros(len(placed)).index_add(0, rows, margins) * (P["rpn"] if head.proposals else 1)
+    return logits.new_zeros(len(placed)).index_add(0, rows, margins)
 
 
 def _sparing(surrogate: Surrogate, heads: list[Candidates], view: View) -> Tensor | float:
@@ -102,8 +102,8 @@ def fabrication(surrogate: Surrogate) -> Objective:
 
     def loss(view: View) -> Tensor:
         heads = _heads(surrogate, view)
-        parts = [torch.sigmoid(-_attacked(surrogate, head.logits).amax(2) / 2).sum(1) for head in heads]
-        return torch.stack(parts).sum(0) + _sparing(surrogate, heads, view)
+        parts = [torch.sigmoid(-_attacked(surrogate, head.logits).amax(2) / 2).mean(1) for head in heads]
+        return 1000 * torch.stack(parts).sum(0) + _sparing(surrogate, heads, view)
 
     return loss
 
@@ -141,7 +141,7 @@ def untargeted(surrogate: Surrogate) -> Objective:
         pressure = torch.cat([weights[i] for i in view.index]) * F.softplus(best + 3)
         false_mass = _attacked(surrogate, torch.stack(false) * torch.sigmoid((head.logits - 1) / 0.6)).sum((1, 2))
         return (-0.36 * torch.log(false_mass + head.logits.shape[2])).index_add(0, rows, pressure) * (
-            P["urpn"] if head.proposals else 1
+            0.2 if head.proposals else 1
         )
 
     def loss(view: View) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from detattack.classification import metrics
 from detattack.classification.attacks import ATTACKS, AUTO, USUAL_COLOUR_EPS, USUAL_EPS
@@ -93,14 +93,11 @@ class ClassificationTask(Task):
         other._use(load_chips(data).cropped(self._side))
         return other
 
-    def networks(self) -> list[nn.Module]:
-        return [model.network for model in self.models]
-
     def labels_state(self) -> Any:
         return self.labels.tolist(), self.classes
 
-    def settings_state(self) -> Any:
-        return [(model.classes, model.preprocessing) for model in self.models]
+    def models_state(self) -> Any:
+        return [(model.digest, model.classes, vars(model.preprocessing)) for model in self.models]
 
     def used_settings(self) -> dict[str, Any]:
         return {"imgsz": self._side}

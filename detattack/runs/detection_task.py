@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from detattack.core.attack import Attack
 from detattack.core.defences import Defence
@@ -117,17 +117,16 @@ class DetectionTask(Task):
             if alone := [label for i, label in enumerate(names) if i not in paired]:
                 self.notes.append(f"{name}: not in AP for want of a partner, {side} {', '.join(alone)}.")
 
-    def networks(self) -> list[nn.Module]:
-        return [detector.model for detector in self.detectors]
-
     def labels_state(self) -> Any:
         truths = [
             digest([np.asarray(part).tolist() for part in vars(truth).values()]) for truth in self.data.truths or []
         ]
         return truths, self.data.classes, self.data.class_ids, self.data.image_ids
 
-    def settings_state(self) -> Any:
-        return [(detector.names, detector.settings) for detector in self.detectors]
+    def models_state(self) -> Any:
+        sources = sorted(self.options.model_code.glob("models/**/*.py")) if self.options.model_code else []
+        code = [source.read_bytes() for source in sources]
+        return code, [(detector.digest, detector.names, detector.settings) for detector in self.detectors]
 
     def used_settings(self) -> dict[str, Any]:
         return self.detectors[self.victims[0]].settings

@@ -120,6 +120,7 @@ def _grids(rows: list[Row], metric: str) -> list[dict[str, Any]]:
         shares = {
             true: {name: n / sum(counts.values()) for name, n in counts.items()} for true, counts in confusion.items()
         }
+        shares = {true: dict.fromkeys(confusion, 0.0) | line for true, line in shares.items()}
         grids.append((f"Confusion matrix, {_label(rows[0])}", "true / predicted", shares))
     found = []
     for title, corner, cells in grids:

@@ -35,7 +35,10 @@ class Ranks:
             self.store.set(key, value)
         return self.store.get(key).decode()
 
-    def meet(self, key: str) -> None:
-        if self.store is not None:
-            self.store.set(f"{key}/{self.rank}", "")
+    def meet(self, key: str, *, leaving: bool = False) -> None:
+        """Wait for all ranks. When `leaving`, only rank 0 waits, since the store may end with it."""
+        if self.store is None:
+            return
+        self.store.set(f"{key}/{self.rank}", "")
+        if self.rank == 0 or not leaving:
             self.store.wait([f"{key}/{rank}" for rank in range(self.count)])

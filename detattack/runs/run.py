@@ -91,4 +91,5 @@ def run(task: Task, ranks: Ranks, started: float) -> dict[str, Any]:
                     )
             Reporter(task, folder, ledger, started - sum(filter(None, earlier))).write(conditions)
         ranks.from_first("reported")
+        ranks.meet("finished", leaving=True)
         return folder.read_report()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from detattack.core.attack import Attack, Job, Weights
 from detattack.core.defences import Defence, load_defence
@@ -85,8 +85,7 @@ class Task(ABC):
 
     @cached_property
     def defences(self) -> list[Defence | None]:
-        channels = self.picture(0).shape[2]
-        found = [load_defence(spec, channels, self.device) for spec in self.options.defence]
+        found = [load_defence(spec, to_tensor([self.picture(0)], self.device)) for spec in self.options.defence]
         names = unique(defence.name if defence else "none" for defence in found)
         return [defence and replace(defence, name=name) for defence, name in zip(found, names)]
 
@@ -132,10 +131,10 @@ class Task(ABC):
 
     def digests(self) -> dict[str, str]:
         """What must not change while a run is under way."""
-        defences = [defence.network for defence in self.defences if defence and defence.network is not None]
         fitting = [self.with_data(self.options.fit_data)] if self.options.fit_data else []
         return {
-            "model": digest([self.settings_state(), *map(_weights, [*self.networks(), *defences])]),
+            "model": digest(self.models_state()),
+            "defence": digest([defence and defence.source for defence in self.defences]),
             "images": digest([(item.name, item.digest) for task in (self, *fitting) for item in task.items]),
             "labels": digest(self.labels_state()),
         }
@@ -145,14 +144,11 @@ class Task(ABC):
         """The same models on other data."""
 
     @abstractmethod
-    def networks(self) -> list[nn.Module]: ...
-
-    @abstractmethod
     def labels_state(self) -> Any: ...
 
     @abstractmethod
-    def settings_state(self) -> Any:
-        """What decides the models' answers besides their weights."""
+    def models_state(self) -> Any:
+        """What decides the models' answers."""
 
     @abstractmethod
     def used_settings(self) -> dict[str, Any]:
@@ -219,11 +215,3 @@ def _name(source: Any) -> str:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
-
-
-def _weights(network: nn.Module) -> str:
-    total = hashlib.sha256()
-    for tensor in network.state_dict().values():
-        if isinstance(tensor, Tensor):
-            total.update(tensor.detach().cpu().contiguous().float().numpy().tobytes())
-    return total.hexdigest()

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import PurePosixPath
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save
@@ -13,6 +12,7 @@ from safetensors.torch import load_file, save
 from detattack.core.attack import Weights
 from detattack.core.pixels import Picture, distances
 from detattack.data.images import encode
+from detattack.errors import out_of_memory
 from detattack.runs.conditions import Condition
 from detattack.runs.folder import RunFolder
 from detattack.runs.ledger import ATTACK, TOTAL, Ledger, attacked_key, clean_key, image_path
@@ -26,12 +26,6 @@ def batch_file(number: int) -> PurePosixPath:
 
 def fitted_file(condition: Condition) -> PurePosixPath:
     return condition.folder / "fitted.safetensors"
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or any(
-        sign in str(error) for sign in ("can't allocate memory", "out of memory", "bad_alloc", "Insufficient memory")
-    )
 
 
 class Worker:
@@ -75,7 +69,7 @@ class Worker:
                     self._attack(condition, batch, ledger)
                 return
             except Exception as error:
-                if not _out_of_memory(error):
+                if not out_of_memory(error):
                     raise
                 if size == 1:
                     name = self.task.items[batch.positions[0]].path
@@ -127,6 +121,7 @@ class Worker:
             if condition.keeps_images:
                 self.folder.write(image_path(condition, self.task.items[position].name), encode(attacked))
 
-    def _commit(self, images: Any, number: int, ledger: Ledger) -> None:
-        images.result()  # a batch whose images failed to be written is not finished
+    def _commit(self, images: Future | None, number: int, ledger: Ledger) -> None:
+        if images:
+            images.result()  # a batch whose images failed to be written is not finished
         self.folder.write(batch_file(number), ledger.serialised())

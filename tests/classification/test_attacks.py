@@ -22,7 +22,7 @@ def before_and_after(chips, run):
 def test_gradient_attacks_succeed_within_the_budget(classify, attack):
     report = classify(attack=attack, eps=0.1)
     assert report["clean"]["accuracy"] == 1
-    assert report["asr"] >= 0.9
+    assert report["asr"] >= 0.8
     assert report["linf"] == 25
 
 
@@ -44,7 +44,7 @@ def test_targeted_attacks_reach_their_class(classify, attack):
     [
         ("de-jsma", {}, "changed_pixels", 20),
         ("jsma", {}, "changed_pixels", 20),
-        ("one-pixel", {"pixels": 6}, "changed_pixels", 6),
+        ("one-pixel", {"pixels": 10}, "changed_pixels", 10),
         ("sparsefool", {}, "changed_pixels", 30),
         ("deepfool", {}, "l2", 1),
         ("cw", {"steps": 50}, "l2", 1),

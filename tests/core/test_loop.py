@@ -71,7 +71,7 @@ def test_a_masked_gradient_is_noticed():
     [
         partial(transforms.resize_and_pad, chance=1, growth=1.4),
         transforms.shuffle_and_rotate,
-        partial(transforms.jitter, shift=6),
+        partial(transforms.jitter, gain=0),
     ],
 )
 def test_boxes_follow_the_pixels(transform):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from detattack import Attacker, InputError
-from detattack.core.pixels import resize, to_tensor
+from detattack.core.pixels import to_tensor
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters import load_detector
 from detattack.detection.adapters.base import Inference
@@ -17,8 +17,9 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
-def small(pictures):
-    return [resize(picture, (96, 160)) for picture in pictures[:2]]
+def small():
+    """High contrast, so that the budget is small beside it and an untrained network stays nearly linear."""
+    return list(np.random.default_rng(0).integers(256, size=(2, 96, 160, 3), dtype=np.uint8))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +88,9 @@ def test_a_forks_own_layers_need_its_source_or_its_live_module(forks, small, kin
 @pytest.mark.parametrize("attack", ["vanishing", "tog-vanishing"])
 def test_forks_can_be_attacked(forks, small, kind, attack):
     model, path = forks[kind]
-    attacker = Attacker(model if kind == "new-layer" else path, attack=attack, imgsz=160, steps=5, max_det=2000)
+    attacker = Attacker(
+        model if kind == "new-layer" else path, attack=attack, imgsz=160, steps=5, eps=2 / 255, max_det=2000
+    )
     before, after = (attacker.predict(pictures)[0][:, 4].mean() for pictures in (small[:1], attacker(small[:1])))
     assert after < 0.97 * before
 

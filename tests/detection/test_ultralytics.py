@@ -54,10 +54,15 @@ def test_predictions_match_the_predictor_at_any_size(pictures, size):
 @pytest.mark.parametrize(
     "family", ["yolov5n", "yolov5n-p6", "yolov8n", "yolov10n", "yolo11n", "yolo26n", "yolo26n-one-to-one"]
 )
-def test_every_family_loads_predicts_and_yields(tmp_path, pictures, family):
+def test_every_family_loads_predicts_and_yields(tmp_path, family):
     torch.manual_seed(0)
-    model, small = YOLO(family.removesuffix("-one-to-one") + ".yaml"), [resize(p, (128, 192)) for p in pictures]
+    model, small = (
+        YOLO(family.removesuffix("-one-to-one") + ".yaml"),
+        list(np.random.default_rng(0).integers(256, size=(4, 128, 192, 3), dtype=np.uint8)),
+    )
     for module in model.model.modules():
+        if isinstance(module, torch.nn.Conv2d) and module.out_channels == 80 and module.bias is not None:
+            module.bias.data.fill_(-3)  # untrained scores would all be under the lowest threshold
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
     with torch.no_grad():

@@ -11,7 +11,7 @@ from detattack.data import demo
 from detattack.detection import defended
 from detattack.detection.metrics import iou
 
-CPU = torch.device("cpu")
+GREY = torch.full((1, 3, 4, 4), 0.8)
 
 
 @pytest.mark.parametrize("name", [*DEFENCES, "jpeg+bit-depth"])
@@ -66,7 +66,7 @@ def test_a_users_defence_from_a_file(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch\ndef shake(x): return x + 0.1 * torch.randn_like(x)\ndef dim(x): return x / 2"
     )
-    assert load_defence(f"{tmp_path}/mine.py:shake", 3, CPU).random
-    chain = load_defence(f"{tmp_path}/mine.py:dim+bit-depth", 3, CPU)
+    assert load_defence(f"{tmp_path}/mine.py:shake", GREY).random
+    chain = load_defence(f"{tmp_path}/mine.py:dim+bit-depth", GREY)
     assert not chain.random
-    assert chain.once(torch.full((1, 3, 4, 4), 0.8), Randomness.seeded(0, "a")).images.unique() == pytest.approx(0.4)
+    assert chain.once(GREY, Randomness.seeded(0, "a")).images.unique() == pytest.approx(0.4)

@@ -28,7 +28,7 @@ def scores(report):
 def test_the_report_is_what_other_tools_find_on_the_saved_files(detect, tmp_path):
     from ultralytics import YOLO
 
-    report, run = detect(attack="untargeted", eps=2 / 255), tmp_path / "run"
+    report, run = detect(attack="tog-vanishing", eps=2 / 255), tmp_path / "run"
     assert report == json.loads((run / "report.json").read_text())
     assert (report["format"], report["images"], report["linf"]) == (1, 6, 2)
     assert 0 < report["seconds"]["attack"] < report["seconds"]["total"]

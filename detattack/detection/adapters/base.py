@@ -95,7 +95,8 @@ class Detector(ABC):
 
     names: list[str]
     device: torch.device
-    model: torch.nn.Module
+    digest: str
+    """Of its weights, so that a run notices another model."""
     settings: dict[str, Any]
     """How it predicts, for the report."""
     loss_parts: tuple[str, ...] = ("box", "objectness", "class")

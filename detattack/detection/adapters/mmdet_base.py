@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detattack.core.modules import for_gradients, fused, probe_image, tensors_in
+from detattack.core.modules import for_gradients, fused, probe_image, tensors_in, weights_digest
 from detattack.core.pixels import Picture, Size
 from detattack.core.randomness import Randomness, global_seed
 from detattack.detection.adapters import mmengine_files  # noqa: F401  (before anything imports mmdet)
@@ -64,6 +64,7 @@ class MMDetector(Detector):
         self._layouts: dict[Size, Layout] = {}
         if (classes := self._check(model)) != len(names):
             raise InputError(f"the model has {classes} classes, but its data set names {len(names)}")
+        self.digest = "" if shared else weights_digest(model)
         self.model = model if shared else fused(model, self._probe)
         self.fast = model if shared else for_gradients(self.model, self._probe, inference.precision)
 

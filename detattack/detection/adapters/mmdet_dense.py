@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detattack.core.modules import borrowed
 from detattack.detection.adapters.base import Candidates, Layout, joint_logit
 from detattack.detection.adapters.mmdet_base import MMDetector, flattened, one_against_rest
 from detattack.errors import InputError
@@ -49,7 +50,9 @@ class DenseDetector(MMDetector):
                 f"{type(model).__name__} with {type(head).__name__} is not supported: the head must decode its boxes "
                 "as RetinaNet, FCOS, YOLOX or RTMDet do"
             )
-        if not any(hasattr(head, name) for name in ("loss_obj", "loss_centerness")):
+        with borrowed(model):
+            has_objectness = len(self._probe(model)) > 2
+        if not has_objectness:
             self.loss_parts = ("box", "class")
         return head.num_classes
 

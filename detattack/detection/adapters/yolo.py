@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
-from detattack.core.modules import for_gradients, fused, probe_image
+from detattack.core.modules import for_gradients, fused, probe_image, weights_digest
 from detattack.core.pixels import Picture, Size, resize, to_tensor
 from detattack.detection.adapters.base import Detections, Detector, Inference, Layout
 
@@ -47,6 +47,7 @@ class YoloDetector(Detector):
         self.imgsz = -(-(inference.imgsz or 640) // self.stride) * self.stride
         iou = 0.7 if inference.iou is None else inference.iou
         self.settings = {"imgsz": self.imgsz, "iou": iou, "max_det": inference.max_det or 500}
+        self.digest = "" if shared else weights_digest(model)
         self.model = model if shared else fused(model, self._probe)
         self.fast = model if shared else for_gradients(self.model, self._probe, inference.precision)
 

@@ -1,0 +1,120 @@
+"""Runs the examples of the README and docs/, in a folder with small stand-ins for the files that they name."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from detattack.cli import main
+from detattack.data import demo, visdrone
+from detattack.data.detection_sets import load_detection_set
+from detattack.detection.attacks import ATTACKS
+from detattack.runtime import cpu_threads
+from tests.classification.test_zoo import enlarged
+from tests.conftest import ROOT, SHAPES, write_chips
+from tests.mmdet.conftest import BOXES, LOAD, PACK, RESIZE, as_json, stock_config, use_data
+
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("commands", "python", "mmdet", "attacks", "run-folder", "extending")),
+]
+
+
+def write_cascade(folder):
+    from mmdet.registry import MODELS
+    from mmengine import DefaultScope
+
+    narrow = {"test_cfg.rpn.max_per_img": 20, "test_cfg.rpn.nms_pre": 50}
+    config = stock_config(folder, "mmdet::cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py", **narrow)
+    for head in config.model.roi_head.bbox_head:
+        head.fc_out_channels = 16
+    small = RESIZE | {"scale": (96, 96)}
+    use_data(
+        config, as_json(folder / "data.yaml", folder, 2), demo.CLASSES, [LOAD, small, BOXES, PACK], folder / "work"
+    )
+    config.dump(folder / "cascade.py")
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        torch.save({"state_dict": MODELS.build(config.model).state_dict()}, folder / "cascade.pth")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    data = load_detection_set(demo.write_scenes(folder, 2))
+    drone = folder / "VisDrone2019-DET-val"
+    shutil.copytree(folder / "images", drone / "images")
+    (drone / "annotations").mkdir()
+    for item, truth in zip(data.items, data.truths):
+        categories = [visdrone.CLASSES.index(demo.CLASSES[label]) + 1 for label in truth.labels]
+        rows = (
+            f"{a},{b},{c - a},{d - b},1,{category},0,0\n" for (a, b, c, d), category in zip(truth.boxes, categories)
+        )
+        (drone / "annotations" / f"{item.name}.txt").write_text("".join(rows))
+    for name, source in (("best.pt", demo.DETECTOR), ("other.pt", demo.DETECTOR), ("frame.png", data.items[0].path)):
+        shutil.copy(source, folder / name)
+    for split in ("train", "test"):
+        chips = enlarged(write_chips(folder / "mstar" / split, 1, seed=0), 128)
+        for shape, name in zip(SHAPES, ("BMP2", "BTR70", "T72")):
+            (chips / shape).rename(chips / name)
+    (folder / "denoise.py").write_text("import torch\nclass Denoiser(torch.nn.Identity): ...\n")
+    (folder / "configs").symlink_to(ROOT / "configs")
+    write_cascade(folder)
+    return folder
+
+
+def run_command(words):
+    if words[0] == "detattack":
+        assert main(words[1:]) == 0, words
+    elif words[:1] == ["python"] and words[1].startswith("tools/"):
+        subprocess.run([sys.executable, ROOT / words[1], *words[2:]], check=True, capture_output=True)
+
+
+def test_every_example_runs(folder, monkeypatch):
+    """One test, since later pages use what earlier ones made."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *names: None)  # which would download one
+    monkeypatch.setitem(ATTACKS, "shrink", None)
+    for page in PAGES:
+        blocks = re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+        assert blocks, page
+        for language, text in blocks:
+            if language == "sh":
+                for line in text.splitlines():
+                    run_command(shlex.split(line, comments=True))
+            elif "custom_hooks" in text:
+                (folder / "cascade_attack.py").write_text(f'_base_ = "cascade.py"\n{text}')
+                from mmengine.registry import HOOKS
+
+                assert HOOKS.build(runpy.run_path("cascade_attack.py")["custom_hooks"][0])
+            else:
+                with cpu_threads(torch.get_num_threads()):
+                    exec(text, {})
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), (page, link)
+
+
+def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    source = shutil.copytree(ROOT / "detattack", tmp_path / "source/detattack").parent
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    shutil.unpack_archive(next(source.glob("dist/*.whl")), tmp_path / "site", "zip")
+    script = "import detattack; assert '/site/' in detattack.__file__; assert detattack.demo(limit=2)['asr'] > 0.5"
+    subprocess.run(
+        [sys.executable, "-c", script],
+        check=True,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+    )
