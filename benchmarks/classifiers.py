@@ -16,7 +16,9 @@ from detattack.classification.zoo import build
 from detattack.core.pixels import to_tensor
 from detattack.data.chips import load_chips
 
-ARCHITECTURES = ("aconvnet", "resnet18", "squeezenet", "inceptionv3")
+ARCHITECTURES = ("aconvnet", "resnet18", "squeezenet", "densenet121")
+SETTINGS: dict[str, Any] = {"densenet121": {"imgsz": 86, "epochs": 20}}
+"""Where training leaves its defaults: DenseNet sees the central 64 px, to save time."""
 
 
 class Suite:
@@ -25,7 +27,9 @@ class Suite:
         self.models = [weights / f"{arch}.pt" for arch in ARCHITECTURES]
         for path in self.models:
             if not path.exists():
-                trained = detattack.train_classifier(shared / "data/mstar/train", arch=path.stem, out=path, quiet=True)
+                trained = detattack.train_classifier(
+                    shared / "data/mstar/train", arch=path.stem, out=path, quiet=True, **SETTINGS.get(path.stem, {})
+                )
                 row(path.stem, "training, s", trained["seconds"])
 
     def run(self, **options: Any) -> list[dict[str, Any]]:

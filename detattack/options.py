@@ -174,7 +174,7 @@ class Options:
     arch: str = _option(
         "aconvnet", lambda name: str(name).lower(), "train-cls", "see `detattack list` (default aconvnet)"
     )
-    epochs: int | None = _option(None, whole(1), "train-cls", "default 16 to 100, by architecture")
+    epochs: int | None = _option(None, whole(1), "train-cls", "default 25 to 100, by architecture")
 
     seed: int = _option(0, whole(0), f"{_RUNS} train-cls demo hook", "default 0")
     device: str | None = _option(
@@ -199,6 +199,8 @@ class Options:
             name = key.replace("-", "_").replace("defense", "defence")
             if name not in known:
                 raise unknown("option", key, known)
+            if isinstance(value, str) and not value.strip():
+                raise InputError(f"{flag(name)} has no value")
             if value is not None:
                 try:
                     parsed[name] = known[name].metadata["parse"](value)

@@ -4,9 +4,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from hypothesis import settings
+from torch import nn
 
 import detattack
+from detattack.core.pixels import to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
 
@@ -73,11 +76,6 @@ def chips(tmp_path_factory):
 @pytest.fixture(scope="session")
 def networks(tmp_path_factory):
     """Two small classifiers of the shapes, trained apart."""
-    import torch
-    from torch import nn
-
-    from detattack.core.pixels import to_tensor
-
     files = sorted(write_chips(tmp_path_factory.mktemp("training"), 60, seed=0).glob("*/*"))
     images = to_tensor([read_picture(file, colour=False) for file in files])
     labels = torch.tensor([SHAPES.index(file.parent.name) for file in files])
@@ -110,3 +108,21 @@ def saved_images(folder):
 
 def change(before, after):
     return np.abs(after.astype(int) - before)
+
+
+def calm(model, inputs):
+    """Give an untrained network BatchNorm statistics, and keep its activations near linear: as built, it is chaotic."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+            module.weight.data.fill_(0.5)
+            module.bias.data.fill_(1.5)
+    with torch.no_grad():
+        model.train()(inputs)
+    return model.eval()
+
+
+def mean_score(detector, picture):
+    """Over all candidates and classes: what vanishing lowers, also in a network that detects nothing real."""
+    layout = detector.layout(picture.shape[:2])
+    return detector.candidates(layout.place(to_tensor([picture])), layout)[0].logits.sigmoid().mean().item()

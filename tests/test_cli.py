@@ -44,6 +44,7 @@ def test_bad_input_is_one_line_and_status_2(det, tmp_path, scenes, capsys):
         (lambda: det("--epz", "1"), "--epz"),
         (lambda: det("--device", "cuda:77"), "CUDA devices"),
         (lambda: det(model="nothing.pt"), "nothing.pt: no such file"),
+        (lambda: det(model="\x1b[2Ja.pt"), r"\x1b[2Ja.pt: no such file"),
         (lambda: det(model=scenes), "not a readable PyTorch checkpoint"),
         (lambda: det(data=tmp_path / "empty"), "holds no images"),
         (lambda: det(data=tmp_path / "other.yaml"), "share no class name"),
@@ -73,7 +74,7 @@ def test_a_yaml_file_holds_options_and_the_command_line_wins(det, tmp_path, caps
     for text, cause in (
         ("esp: 1", "did you mean 'eps'"),
         ("eps: 0.1\neps: 0.2", "line 2"),
-        ("eps: [", "not valid YAML"),
+        ("eps: [", "not valid YAML"), ("out:", "--out has no value"),
     ):
         preset.write_text(text)
         assert det("--config", str(preset)) == 2

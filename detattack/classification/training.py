@@ -16,7 +16,7 @@ from detattack.core.randomness import global_seed
 _SCHEDULES = {
     "aconvnet": (100, 2e-3),
     "squeezenet": (60, 6e-4),
-    "inceptionv3": (16, 1e-3),
+    **dict.fromkeys(("inceptionv3", "mobilenetv2"), (50, 1e-3)),
     **dict.fromkeys(("alexnet", "vgg16", "vgg19", "swin", "pvtv2"), (25, 3e-4)),
 }
 """Epochs and peak learning rate, where they are not 25 and 0.002."""

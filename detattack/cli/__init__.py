@@ -1,9 +1,10 @@
 """The `detattack` command. Exit status: 0, 1 for `--fail-under`, 2 for bad input, 3 for a failing machine."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import detattack
 from detattack.cli.arguments import parse
@@ -36,13 +37,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("detattack:", " ".join(message.splitlines()), file=sys.stderr)
+    _say("detattack: " + " ".join(message.splitlines()), sys.stderr)
     return status
 
 
-def _say(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+def _say(text: str, stream: TextIO | None = None) -> None:
+    """Names from users' files stay text: control characters, and what the terminal cannot encode, are escaped."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _execute(command: str, given: dict[str, Any]) -> int:

@@ -193,7 +193,7 @@ def speckle(view: View, *, chance: float = 0.5, limit: float = 1.5) -> Iterator[
 def jitter(
     view: View, *, stretch: float = 0.2, degrees: float = 20, shift: float = 0.025, gain: float = 0.5
 ) -> Iterator[View]:
-    """A random stretch of each axis and a gain, each of up to exp(±setting); a turn; and a shift by a share of the side."""
+    """A random turn, a shift by a share of the side, and a stretch of each axis and a gain of up to exp(±setting)."""
     images, draws = view.images, (2 * view.rng.numbers(6) - 1).to(view.images.device)
     cos, sin = (function(draws[:, 0] * math.radians(degrees)) for function in (torch.cos, torch.sin))
     turn = torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2) * torch.exp(draws[:, 1:3, None] * stretch)

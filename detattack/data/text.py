@@ -53,18 +53,18 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML mapping whose scalars are all strings. Keys without a value are left out."""
+    """A YAML mapping whose scalars are all strings. Keys that are null are left out."""
     with reading(path):
         content = yaml.load(path.read_bytes(), _TextLoader)
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected `key: value` lines")
-    return {key: value for key, value in content.items() if value not in ("", "~", "null")}
+    return {key: value for key, value in content.items() if value not in ("~", "null")}
 
 
 def lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line that is neither blank nor a comment, after the words that locate it in an error."""
+    """Each line that is not blank, after the words that locate it in an error."""
     for position, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip() and not line.lstrip().startswith("#"):
+        if line.strip():
             yield f"{path}, line {position}", line.strip()
 
 

@@ -23,6 +23,9 @@ def read_annotation(path: Path) -> Truth:
                 f"{where}: expected 8 values (x,y,w,h,score,category,truncation,occlusion), found {len(cells)}"
             )
         x, y, width, height, score, category, _, _ = (number(cell, where) for cell in cells)
+        pointed = [cell for cell in cells if "." in cell]
+        if 0 < len(pointed) < 3 and all(re.fullmatch(r"[1-9]\.\d{3}", cell) for cell in pointed):
+            raise InputError(f"{where}: {pointed[0]} may hold a thousands separator; write whole pixels without one")
         if category not in range(_OTHERS + 1):
             raise InputError(f"{where}: category {cells[5]} is not one of 0 to {_OTHERS}")
         if width < 0 or height < 0:

@@ -65,7 +65,7 @@ def _label_path(image: Path) -> Path:
 def load(path: Path, split: str, image_root: Path | None, limit: int | None) -> DetectionSet:
     config = read_yaml(path)
     classes = _class_names(config.get("names"), path)
-    if split not in config:
+    if not config.get(split):
         raise InputError(f"{path}: has no `{split}` entry; --split chooses another")
     root = Path(str(config.get("path", ".")).replace("\\", "/")).expanduser()
     bases = [image_root] if image_root else [path.parent / root, root, path.parent]

@@ -14,8 +14,8 @@ class Canvas:
     """The network's size where that is exact, and the picture's own size otherwise.
 
     A bilinear reduction by two or more reads a separate 2x2 block for each of its pixels. A change made at the
-    network's size, and copied to every pixel it stands for, therefore survives the reduction, but for its rounding. In other
-    cases the loop works on the picture itself and resizes it in each step.
+    network's size, and copied to every pixel it stands for, therefore survives the reduction, but for its
+    rounding. In other cases the loop works on the picture itself and resizes it in each step.
     """
 
     def __init__(

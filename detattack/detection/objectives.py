@@ -3,7 +3,7 @@
 The constants were chosen on VisDrone training images.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -16,11 +16,6 @@ from detattack.detection.adapters.base import Candidates
 from detattack.detection.surrogate import Surrogate, overlaps
 
 _ABSENT = -30.0
-
-
-def _heads(surrogate: Surrogate, view: View) -> list[Candidates]:
-    """Proposals have no class, so an attack on some classes leaves them alone."""
-    return [head for head in surrogate.heads(view) if not (head.proposals and surrogate.options.classes)]
 
 
 def _attacked(surrogate: Surrogate, logits: Tensor) -> Tensor:
@@ -69,9 +64,17 @@ def _detected_as(surrogate: Surrogate, head: Candidates, view: View, objects: Se
     return logits.new_zeros(len(placed)).index_add(0, rows, margins)
 
 
-def _sparing(surrogate: Surrogate, heads: list[Candidates], view: View) -> Tensor | float:
-    """Holds the detections of the classes that are not under attack."""
-    return 0.1 * _detected_as(surrogate, heads[0], view, surrogate.bystanders) if surrogate.options.classes else 0
+def _over_heads(surrogate: Surrogate, head_loss: Callable[[Candidates, View], Tensor], sparing: float) -> Objective:
+    """The sum over the heads. An attack on some classes holds the others' detections, with the weight `sparing`,
+    and leaves the proposals, which have no class, alone."""
+
+    def loss(view: View) -> Tensor:
+        heads = surrogate.heads(view)
+        if not surrogate.options.classes:
+            return torch.stack([head_loss(head, view) for head in heads]).sum(0)
+        return head_loss(heads[0], view) + sparing * _detected_as(surrogate, heads[0], view, surrogate.bystanders)
+
+    return loss
 
 
 def mislabel(surrogate: Surrogate) -> Objective:
@@ -84,28 +87,32 @@ def mislabel(surrogate: Surrogate) -> Objective:
 def vanishing(surrogate: Surrogate) -> Objective:
     """Press on every score, and the harder the higher it is.
 
-    A proposal head always proposes its best boxes, so lowering their scores only brings up new ones that the
-    attack has not seen. It is nudged the other way, which keeps it proposing those that are already background.
+    A proposal head always proposes its best boxes, so lowering them all only brings up new ones that the attack
+    has not seen. It is lowered on the objects and raised a little elsewhere, which keeps it proposing background.
     """
 
-    def loss(view: View) -> Tensor:
-        heads = _heads(surrogate, view)
-        pressures = (F.softplus(_attacked(surrogate, head.logits) + 5).square().sum((1, 2)) for head in heads)
-        parts = [pressure * (-0.001 if head.proposals else 1) for head, pressure in zip(heads, pressures)]
-        return torch.stack(parts).sum(0) + 30 * _sparing(surrogate, heads, view)
+    def proposal_weights(head: Candidates, view: View, row: int) -> Tensor:
+        objects = surrogate.place(view, row, surrogate.found[view.index[row]][:100])
+        return torch.where(_nearest(head, row, objects, 1)[1].any(0), 0.1, -0.001)
 
-    return loss
+    def head_loss(head: Candidates, view: View) -> Tensor:
+        pressure = F.softplus(_attacked(surrogate, head.logits) + 5).square().sum(2)
+        if head.proposals:
+            pressure = pressure * torch.stack(
+                surrogate.matched("on", head, view, partial(proposal_weights, head, view))
+            )
+        return pressure.sum(1)
+
+    return _over_heads(surrogate, head_loss, 3)
 
 
 def fabrication(surrogate: Surrogate) -> Objective:
-    """Raise a soft count of the candidates that pass."""
+    """Raise the soft share of the candidates that pass."""
 
-    def loss(view: View) -> Tensor:
-        heads = _heads(surrogate, view)
-        parts = [torch.sigmoid(-_attacked(surrogate, head.logits).amax(2) / 2).mean(1) for head in heads]
-        return 1000 * torch.stack(parts).sum(0) + _sparing(surrogate, heads, view)
+    def head_loss(head: Candidates, view: View) -> Tensor:
+        return torch.sigmoid(-_attacked(surrogate, head.logits).amax(2) / 2).mean(1)
 
-    return loss
+    return _over_heads(surrogate, head_loss, 1e-4)
 
 
 def _likely_objects(surrogate: Surrogate) -> tuple[list[Tensor], list[Tensor]]:
@@ -144,8 +151,4 @@ def untargeted(surrogate: Surrogate) -> Objective:
             0.2 if head.proposals else 1
         )
 
-    def loss(view: View) -> Tensor:
-        heads = _heads(surrogate, view)
-        return torch.stack([head_loss(head, view) for head in heads]).sum(0) + 0.1 * _sparing(surrogate, heads, view)
-
-    return loss
+    return _over_heads(surrogate, head_loss, 0.01)

@@ -52,6 +52,8 @@ def test_visdrone_rows_as_editors_save_them(tmp_path, text):
     [
         ("1,2,3,4,1", "expected 8 values"),
         ("1,2,x,4,1,1,0,0", "'x' is not a number"),
+        ("#REF!,2,3,4,1,1,0,0", "'#REF!' is not a number"),
+        ("1.046;2;3;4;1;1;0;0", "thousands separator"),
         ("1,2,nan,4,1,1,0,0", "not a number"),
         ("1,2,,4,1,1,0,0", "not a number"),
         ("1,2,3,4,1,12,0,0", "category 12"),

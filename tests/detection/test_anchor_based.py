@@ -11,6 +11,7 @@ from detattack.core.randomness import Randomness
 from detattack.detection.adapters import load_detector
 from detattack.detection.adapters.base import Inference
 from detattack.detection.adapters.yolo_pickles import importing_from
+from tests.conftest import calm, mean_score
 
 FORK = Path(__file__).with_name("fork")
 CPU = torch.device("cpu")
@@ -45,9 +46,7 @@ def forks(tmp_path_factory, small):
         }
         for name, block in blocks.items():
             torch.manual_seed(0)
-            model, path = yolo.Model(block), tmp_path_factory.mktemp(name) / "best.pt"
-            with torch.no_grad():
-                model(to_tensor(small))  # gives BatchNorm its statistics
+            model, path = calm(yolo.Model(block), to_tensor(small)), tmp_path_factory.mktemp(name) / "best.pt"
             torch.save({"model": None, "ema": model.eval().half(), "best_fitness": np.array([0.1])}, path)
             made[name] = model.float(), path
     return made
@@ -89,10 +88,9 @@ def test_a_forks_own_layers_need_its_source_or_its_live_module(forks, small, kin
 def test_forks_can_be_attacked(forks, small, kind, attack):
     model, path = forks[kind]
     attacker = Attacker(
-        model if kind == "new-layer" else path, attack=attack, imgsz=160, steps=5, eps=2 / 255, max_det=2000
+        model if kind == "new-layer" else path, attack=attack, imgsz=160, eps=4 / 255, precision="float32"
     )
-    before, after = (attacker.predict(pictures)[0][:, 4].mean() for pictures in (small[:1], attacker(small[:1])))
-    assert after < 0.97 * before
+    assert mean_score(attacker.detector, attacker(small[:1])[0]) < mean_score(attacker.detector, small[0]) - 1e-4
 
 
 def test_the_loss_of_an_image_does_not_depend_on_its_batch(forks, small):

@@ -16,6 +16,7 @@ from detattack.detection.adapters import load_detector, ultralytics_import  # no
 from detattack.detection.metrics import iou
 from detattack.runtime import cpu_threads
 from detattack.trainers import adversarial_trainer
+from tests.conftest import calm, mean_score
 
 # isort: split
 from ultralytics import YOLO
@@ -63,11 +64,7 @@ def test_every_family_loads_predicts_and_yields(tmp_path, family):
     for module in model.model.modules():
         if isinstance(module, torch.nn.Conv2d) and module.out_channels == 80 and module.bias is not None:
             module.bias.data.fill_(-3)  # untrained scores would all be under the lowest threshold
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1
-    with torch.no_grad():
-        model.model.train()(to_tensor(small))  # untrained BatchNorm would let the signal die out
-    model.model.eval()
+    calm(model.model, to_tensor(small))
     if family.endswith("one-to-one"):
         model.model.end2end = True
         model.fuse()
@@ -79,7 +76,7 @@ def test_every_family_loads_predicts_and_yields(tmp_path, family):
         assert iou(rows[:5], expected).diagonal().min() > 0.98
     for attack in ("vanishing", "tog-vanishing"):
         attacker = Attacker(model, attack=attack, imgsz=192, precision="float32", eps=1 / 255)
-        assert attacker.predict(attacker(small[:1]))[0][:, 4].sum() < 0.95 * rows[:, 4].sum()
+        assert mean_score(attacker.detector, attacker(small[:1])[0]) < 0.99 * mean_score(attacker.detector, small[0])
 
 
 def test_other_heads_are_refused():

@@ -81,10 +81,13 @@ def test_each_family_gives_its_own_detections_as_candidates_and_yields(tmp_path,
     scores = head.logits[0].sigmoid().numpy().T[rows[:3, 5].astype(int)]
     assert np.abs(np.where(close, scores, 9) - rows[:3, 4:5]).min(1) == pytest.approx(0, abs=2e-3)
 
+    # The deepest untrained networks are chaotic beyond a change of a few pixels.
+    budget = {"eps": 2 / 255} if detector.two_stage else {"norm": "l2", "eps": 0.05}
+
     def attacked(attack, **options):
-        return Attacker(
-            detector, attack=attack, steps=4, norm="l2", eps=0.05, conf=float(rows[:5, 4].min()), **options
-        )([picture])[0]
+        return Attacker(detector, attack=attack, steps=4, **budget, conf=float(rows[:5, 4].min()), **options)(
+            [picture]
+        )[0]
 
     def level(shown):
         return head_on(shown).logits.amax(2).mean()
