@@ -71,7 +71,7 @@ class Peer:
             verbose=False,
         )
         start = time.perf_counter()
-        images = attack.generate(self.inputs[:count], np.array(self.labels[:count]))
+        images = attack.generate(self.inputs[:count], self.labels[:count])
         return images, time.perf_counter() - start
 
     def attack(self, levels: int) -> tuple[np.ndarray, float]:

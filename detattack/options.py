@@ -233,6 +233,7 @@ class Options:
                 raise InputError(f"{flag(name)} has no effect on {', '.join(self.attack) or 'the default attack'}")
 
 
+FILE_OPTIONS = {"model", "victim", "config", "model_code", "data", "image_root", "images", "fit_data", "defence"}
 ATTACK_SETTINGS = {"steps", "step_size", "target", "loss", "ground_truth", "queries", "energy", "pixels", "fit_data"}
 
 

@@ -74,7 +74,8 @@ def test_a_yaml_file_holds_options_and_the_command_line_wins(det, tmp_path, caps
     for text, cause in (
         ("esp: 1", "did you mean 'eps'"),
         ("eps: 0.1\neps: 0.2", "line 2"),
-        ("eps: [", "not valid YAML"), ("out:", "--out has no value"),
+        ("eps: [", "not valid YAML"),
+        ("out:", "--out has no value"),
     ):
         preset.write_text(text)
         assert det("--config", str(preset)) == 2

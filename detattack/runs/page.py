@@ -1,7 +1,7 @@
 """report.html: one file, with its pictures and charts inside it."""
 
 import base64
-import zlib
+import math
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from detattack.core.pixels import Picture
 from detattack.data.images import encode, read_picture
+from detattack.options import FILE_OPTIONS
 from detattack.runs import auto, table
 from detattack.runs.conditions import Condition, budget_text
 from detattack.runs.folder import RunFolder
@@ -132,18 +133,43 @@ def _grids(rows: list[Row], metric: str) -> list[dict[str, Any]]:
     return found
 
 
+def _axis_end(highest: float) -> float:
+    """A round number that divides into four round steps."""
+    unit = 10 ** math.floor(math.log10(highest or 1))
+    return next(unit * factor for factor in (1, 2, 4, 6, 8, 10) if unit * factor >= highest)
+
+
+def _settings(settings: dict[str, Any]) -> dict[str, str]:
+    """The page is made to be passed on, so it names files without their folders."""
+
+    def text(name: str, value: Any) -> str:
+        if name in ("eps", "step_size") and settings.get("norm") == "linf":
+            return f"{value * 255:.3g}/255"
+        is_path = name in FILE_OPTIONS and isinstance(value, str)
+        return Path(value).name or value if is_path else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return {
+        name: ", ".join(text(name, part) for part in (value if isinstance(value, list) else [value]))
+        for name, value in settings.items()
+        if value not in (None, []) and value is not False and name not in ("quiet", "out")
+    }
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["figure"] = table.figure
-    environment.filters["hue"] = lambda name: zlib.crc32(ascii(name).encode()) % 360
+    environment.filters["axis_end"] = _axis_end
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
 
 
 def render(report: dict[str, Any], shown: list[dict[str, Any]]) -> bytes:
     rows, metric = report["results"], report["metric"]
+    boxed = (name for example in shown for *_, boxes in example["panels"] for _, name in boxes)
     page = _template().render(
         report=report,
+        settings=_settings(report["settings"]),
+        hues={name: round(position * 137.5) for position, name in enumerate(dict.fromkeys(boxed))},
         first=rows[0],
         heading=_label(rows[0]),
         metric=metric,

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from detattack.core.loop import gradients_on
 from detattack.errors import InputError
-from detattack.options import Options
+from detattack.options import FILE_OPTIONS, Options
 from detattack.runs.conditions import SAVED, Condition, plan, slug
 from detattack.runs.folder import RunFolder, default_root
 from detattack.runs.ledger import Ledger, image_path
@@ -21,8 +21,7 @@ from detattack.runs.task import Task, digest
 from detattack.runs.worker import Worker, batch_file
 
 # Files are identified by their content, so a run may move with its data. The others change no result.
-_NOT_SETTINGS = {"model", "victim", "config", "model_code", "data", "image_root", "images", "fit_data", "defence"}
-_NOT_SETTINGS |= {"out", "fail_under", "threads", "quiet", "device"}
+_NOT_SETTINGS = FILE_OPTIONS | {"out", "fail_under", "threads", "quiet", "device"}
 
 
 def _identity(task: Task, saved: SavedImages | None) -> dict[str, Any]:

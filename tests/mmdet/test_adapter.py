@@ -163,7 +163,7 @@ def test_weights_that_do_not_fit_are_never_attacked(tmp_path, pictures):
         torch.save({"meta": meta, "state_dict": weights}, tmp_path / "a.pth")
         with pytest.raises(InputError, match=f"a.pth: does not fit the config.*{cause}"):
             load_detector(tmp_path / "a.pth", CPU, config=tmp_path / "config.py")
-    assert mmengine_files.load_checkpoint(tmp_path / "a.pth")["meta"]["trap"] is None
+    assert mmengine_files.load_from_local(tmp_path / "a.pth")["meta"]["trap"] is None
     assert not (tmp_path / "ran").exists()
 
 

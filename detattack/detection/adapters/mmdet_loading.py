@@ -81,7 +81,7 @@ def load(source: Any, config_path: Path | None, device: torch.device, inference:
         if live:
             model, meta = source, getattr(source, "dataset_meta", None)
         else:
-            checkpoint = mmengine_files.load_checkpoint(source)
+            checkpoint = mmengine_files.load_from_local(source)
             try:
                 with torch.random.fork_rng(devices=[]):
                     model = MODELS.build(config.model)

@@ -31,7 +31,7 @@ def _revived(value: Any) -> Any:
     return value
 
 
-def load_checkpoint(filename: str | Path, map_location: Any = None) -> dict[str, Any]:
+def load_from_local(filename: str | Path, map_location: Any = None) -> dict[str, Any]:
     """A local checkpoint, on the CPU. The `getattr` that mmengine's files name is never called."""
     content = _revived(pickles.load(Path(filename).expanduser()))
     if not isinstance(content, dict):
@@ -64,7 +64,7 @@ def _package_folder(package: str) -> str:
 
 
 if torch.torch_version.TorchVersion(torch.__version__) >= "2.6":  # whose torch.load refuses mmengine's own files
-    CheckpointLoader.register_scheme("", load_checkpoint, force=True)
+    CheckpointLoader.register_scheme("", load_from_local, force=True)
 
 if find_spec("pkg_resources") is None:  # which `mmdet::` bases go through
     mmengine.config.config.get_installed_path = _package_folder
