@@ -90,12 +90,15 @@ class Suite:
         row("targeted pixels", fmean(result["changed_pixels_on_success"] for result in results))
 
     def interference(self) -> None:
+        rates = {}
         for cap in (0.01, 0.03, 0.1, 0.25):
             results = self.run(
                 model=self.models[0], per_class=10, attack="interference,interference-random", energy=cap
             )
             figures = [result[key] for result in results for key in ("asr", "queries")]
             row(cap, "success and queries: evolution, random search", *figures, wilson_interval(results[0]["asr"], 100))
+            rates[cap] = [result["asr"] for result in results]
+        _plot(rates, self.models[0].with_name("interference.png"))
         target("success at the default caps", results[0]["asr"], at_least=0.9)
 
     def photographs(self) -> None:
@@ -134,6 +137,18 @@ class Suite:
         options = {"per_class": None, "limit": 2, "imgsz": 88, "pixels": 77, "target": chips.classes[1]}
         (result,) = self.run(model=self.models[0], attack="jsma", **options)
         target("jsma: torchattacks' time over ours", theirs / result["seconds"]["attack"], at_least=20)
+
+
+def _plot(rates: dict[float, list[float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((5.5, 3.2), layout="tight")
+    axes = figure.subplots()
+    axes.semilogx(list(rates), list(rates.values()), "o-", label=["differential evolution", "random search"])
+    axes.set(xlabel="cap, as a share of the chip's energy", ylabel="success on A-ConvNet", ylim=(0, 1.03))
+    axes.set_xticks(list(rates), map(str, rates))
+    axes.legend()
+    figure.savefig(path)
 
 
 def _in_batches(attack: Any, images: torch.Tensor, labels: torch.Tensor, batch: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from detattack.core.budgets import Budget
+from detattack.core.budgets import Budget, Linf
 from detattack.core.pixels import per_image
 from detattack.core.randomness import Randomness
 from detattack.core.recipes import Recipe
@@ -86,9 +86,10 @@ def descend(
         x = project(clean + budget.sample(clean, rng) * (1 if mask is None else mask))
     state = State(x, 0.0, gradient, budget, rng)
     directions = recipe.rule(state)
+    rounded = recipe.rounded and isinstance(budget, Linf)  # L2 rounding sorts every pixel: too slow for each step
     steps = recipe.steps if budget.eps > 0 else 0
     for step in range(steps):
-        state.x = budget.rounded(x, clean) if recipe.rounded else x
+        state.x = budget.rounded(x, clean) if rounded else x
         state.alpha = recipe.schedule(step, steps, budget.eps)
         move = (recipe.normalise or budget.steepest)(next(directions))
         if step == 0:

@@ -48,7 +48,7 @@ class Recipe:
     steps: int = 10
     random_start: bool = False
     rounded: bool = False
-    """Show the model whole grey levels at every step, and keep the fractions only as the search's memory."""
+    """Under L∞, show the model whole grey levels at every step, and keep the fractions only as the search's memory."""
     normalise: Callable[[Tensor], Tensor] | None = None
     """Turns a direction into a step of unit length; the budget's own norm by default."""
 

@@ -42,7 +42,7 @@ class Item:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below `folder`, without those that operating systems and editors leave behind."""
+    """Every file below `folder`, without run folders and what operating systems and editors leave behind."""
     found: list[Path] = []
     with reading(folder):
         for entry in sorted(folder.iterdir()):
@@ -50,6 +50,8 @@ def visible_files(folder: Path) -> list[Path]:
                 continue
             if not entry.is_dir():
                 found.append(entry)
+            elif (entry / "state" / "run.json").exists():
+                continue  # attacked images are never taken for data
             elif not folder.resolve().is_relative_to(entry.resolve()):  # a link back up would never end
                 found += visible_files(entry)
     return found

@@ -40,9 +40,8 @@ def _inputs(task: Task, saved: SavedImages | None) -> set[Path]:
     options = task.options
     files = [Path(source) for source in (*options.model, *options.victim) if isinstance(source, str)]
     given = (options.data, options.fit_data, *options.config, *files)
-    return {path for path in given if path} | {
-        item.path.parent for item in (*task.items, *(saved.items if saved else ()))
-    }
+    items = (item for item in (*task.items, *(saved.items if saved else ())) if item.path != options.data)
+    return {path for path in given if path} | {item.path.parent for item in items}
 
 
 def _finished(folder: RunFolder, number: int, names: list[str], leaves: list[Condition]) -> float | None:

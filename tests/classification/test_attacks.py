@@ -82,7 +82,15 @@ def test_interference_keeps_its_energy_cap():
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [("fgsm", "FGSM"), ("i-fgsm", "BIM"), ("mi-fgsm", "MIFGSM"), ("ni-fgsm", "NIFGSM")]
+    ("ours", "theirs"),
+    [
+        ("fgsm", "FGSM"),
+        ("i-fgsm", "BIM"),
+        ("mi-fgsm", "MIFGSM"),
+        ("ni-fgsm", "NIFGSM"),
+        ("tim", "TIFGSM"),
+        ("ni-fgsm+sim", "SINIFGSM"),
+    ],
 )
 def test_agreement_with_torchattacks(classify, networks, chips, tmp_path, ours, theirs):
     # A cooler softmax: where it saturates, torchattacks' float32 cross-entropy loses the true class's gradient.
@@ -91,6 +99,7 @@ def test_agreement_with_torchattacks(classify, networks, chips, tmp_path, ours, 
     classify(model=model, attack=ours, eps=10 / 255)
     clean, attacked = before_and_after(chips, tmp_path / "run")
     steps = {} if ours == "fgsm" else {"alpha": 1 / 255, "steps": 10}
+    steps |= {"decay": 1, "len_kernel": 7, "diversity_prob": 0} if ours == "tim" else {}
     peer = getattr(torchattacks, theirs)(model, eps=10 / 255, **steps)
     expected = to_pictures(peer(to_tensor(clean), torch.arange(3).repeat_interleave(4)))
     assert (np.stack(attacked) == np.stack(expected)).mean() > 0.995

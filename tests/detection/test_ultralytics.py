@@ -12,7 +12,7 @@ from detattack import Attacker, InputError
 from detattack.core.pixels import resize, to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
-from detattack.detection.adapters import load_detector, ultralytics_import  # noqa: F401
+from detattack.detection.adapters import load_detector, ultralytics_import
 from detattack.detection.metrics import iou
 from detattack.runtime import cpu_threads
 from detattack.trainers import adversarial_trainer
@@ -77,6 +77,23 @@ def test_every_family_loads_predicts_and_yields(tmp_path, family):
     for attack in ("vanishing", "tog-vanishing"):
         attacker = Attacker(model, attack=attack, imgsz=192, precision="float32", eps=1 / 255)
         assert mean_score(attacker.detector, attacker(small[:1])[0]) < 0.99 * mean_score(attacker.detector, small[0])
+
+
+def test_only_a_name_that_ultralytics_publishes_is_downloaded(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        ultralytics_import.downloads, "attempt_download_asset", lambda name: asked.append(name) or demo.DETECTOR
+    )
+    assert Attacker("yolov5nu.pt").names == demo.CLASSES
+    with pytest.raises(InputError, match="no such file"):
+        Attacker("mine.pt")
+    assert asked == ["yolov5nu.pt"]
+
+
+def test_an_unknown_model_class_is_refused_by_name(tmp_path):
+    torch.save({"model": subprocess.CompletedProcess([], 0)}, tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"subprocess\.CompletedProcess.*--model-code"):
+        Attacker(tmp_path / "a.pt")
 
 
 def test_other_heads_are_refused():

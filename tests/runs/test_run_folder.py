@@ -18,7 +18,7 @@ from detattack.data import demo
 from detattack.detection.adapters.anchor_free import AnchorFreeDetector
 from detattack.runs import folder as folder_module
 from detattack.runtime import cpu_threads
-from tests.conftest import TWO_RANKS, saved_images
+from tests.conftest import ROOT, TWO_RANKS, saved_images
 
 
 def scores(report):
@@ -203,3 +203,13 @@ def test_out_of_memory_means_a_smaller_batch_or_a_clear_message(detect, monkeypa
     else:
         with pytest.raises(OSError, match=r"out of memory.*scene000"):
             detect()
+
+
+def test_a_stored_format_1_folder_opens_with_nothing_to_redo(tmp_path, monkeypatch):
+    """The folder's run was made on its frame.png with the shipped demo detector."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/format_1", tmp_path / "stored"))
+    monkeypatch.setattr("detattack.runs.worker.Worker._attack", None)
+    report = detattack.attack_detector(
+        demo.DETECTOR, "frame.png", attack="vanishing", device="cpu", out="run", quiet=True
+    )
+    assert (report["linf"], report["asr"], report["clean"]["detections"]) == (8, 1, 8)

@@ -1,5 +1,6 @@
 """Loading a YOLO of either family, from a file or a live object."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,10 @@ from detattack.detection.adapters.anchor_free import AnchorFreeDetector
 from detattack.detection.adapters.base import Detector, Inference
 from detattack.detection.adapters.ultralytics_import import downloads, tasks
 from detattack.detection.adapters.yolo import Layers
-from detattack.detection.adapters.yolo_pickles import attributes, importing_from, revive
+from detattack.detection.adapters.yolo_pickles import attributes, importing_from, revive, unknown_class
 from detattack.errors import InputError, first_line
+
+_STOCK_MODEL = re.compile(r"(yolov5\.)?models\.yolo\.(Detection)?Model|ultralytics\.nn\.tasks\.\w+")
 
 
 def load(source: str | Path | nn.Module, code: Path | None, device: torch.device, inference: Inference) -> Detector:
@@ -65,6 +68,8 @@ def _stored(content: Any, code: Path | None) -> tuple[nn.Module, dict[str, Any]]
     about = attributes(record)
     if "state_dict" in holder and "meta" in holder:
         raise InputError("an mmdetection checkpoint; give its config as --config")
+    if isinstance(record, pickles.Inert) and not code and not _STOCK_MODEL.fullmatch(record.origin):
+        raise unknown_class(record.origin, code)
     if not isinstance(record, pickles.Inert) or "model" not in about.get("_modules", {}):
         raise InputError("not a YOLO checkpoint: it holds no whole model under `ema` or `model`")
     with importing_from(code):

@@ -51,8 +51,12 @@ def _known_class(origin: str, code: Path | None) -> Any:
         found = _YOLOV5.get(name)
     if isinstance(found, type) and issubclass(found, nn.Module):
         return found
+    raise unknown_class(origin, code)
+
+
+def unknown_class(origin: str, code: Path | None) -> InputError:
     hint = f"{code} does not define it" if code else "point --model-code at the source folder that defines it"
-    raise InputError(f"it uses {origin}, which is not a known layer; {hint}")
+    return InputError(f"it uses {origin}, which is not a known class; {hint}")
 
 
 def _from_code(module: str, name: str, code: Path) -> type | None:
