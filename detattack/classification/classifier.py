@@ -34,8 +34,9 @@ class Preprocessing:
             images = (images * images.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(1, keepdim=True)
         if self.resize and min(images.shape[2:]) != self.resize:
             size = [self.resize * length // min(images.shape[2:]) for length in images.shape[2:]]
-            images = F.interpolate(images, size, mode=self.interpolation, antialias=True)
-            images = straight_through(images, whole_levels(images.detach().clamp(0, 1)))  # as an 8-bit resize gives
+            for stage in ([images.shape[2], size[1]], size):  # as Pillow does it: across, then down, each in 8 bits
+                images = F.interpolate(images, stage, mode=self.interpolation, antialias=True)
+                images = straight_through(images, whole_levels(images.detach().clamp(0, 1)))
         if self.crop:
             height, width = images.shape[2:]
             if min(height, width) < self.crop:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from detattack.classification.job import ChipJob
@@ -17,7 +17,8 @@ def cross_entropy(job: ChipJob) -> Perturbed:
 
     def loss(view: View) -> Tensor:
         odds = job.resistance(job.model(view.images), view.index)
-        return -F.softplus(-odds) if job.target is None else F.softplus(odds)
+        # This has the cross-entropy's gradient, with a floor where a very sure model would round it to zero.
+        return odds * torch.sigmoid(-odds if job.target is None else odds).detach().clamp(min=1e-15)
 
     return job.descend(loss)
 

@@ -26,6 +26,12 @@ def test_gradient_attacks_succeed_within_the_budget(classify, attack):
     assert report["linf"] == 25
 
 
+def test_an_overconfident_model_is_no_safer(classify, networks):
+    sharpen = torch.nn.Linear(3, 3, bias=False)
+    sharpen.weight.data = 1000 * torch.eye(3)
+    assert classify(model=torch.nn.Sequential(networks[0], sharpen), attack="mi-fgsm", eps=0.1)["asr"] == 1
+
+
 def test_noise_does_not(classify):
     assert classify(attack="noise", eps=0.05)["asr"] <= 0.2
 
@@ -100,8 +106,10 @@ def test_agreement_with_torchattacks(classify, networks, chips, tmp_path, ours, 
     clean, attacked = before_and_after(chips, tmp_path / "run")
     steps = {} if ours == "fgsm" else {"alpha": 1 / 255, "steps": 10}
     steps |= {"decay": 1, "len_kernel": 7, "diversity_prob": 0} if ours == "tim" else {}
-    peer = getattr(torchattacks, theirs)(model, eps=10 / 255, **steps)
-    expected = to_pictures(peer(to_tensor(clean), torch.arange(3).repeat_interleave(4)))
+    grey = torch.nn.Conv2d(3, 1, 1, bias=False)  # its TIFGSM takes colour images only
+    grey.weight.data.fill_(1 / 3)
+    peer = getattr(torchattacks, theirs)(torch.nn.Sequential(grey, model).eval(), eps=10 / 255, **steps)
+    expected = to_pictures(peer(to_tensor(clean).repeat(1, 3, 1, 1), torch.arange(3).repeat_interleave(4))[:, :1])
     assert (np.stack(attacked) == np.stack(expected)).mean() > 0.995
 
 

@@ -44,7 +44,7 @@ def test_no_budget_no_change(detect, tmp_path, pictures):
 
 @pytest.mark.parametrize("target", ["bus", "least-likely"])
 def test_mislabel_targets(detect, target):
-    report = detect(attack="mislabel", target=target, eps=20 / 255, limit=3)
+    report = detect(attack="mislabel", target=target, eps=16 / 255, steps=40, limit=3)
     assert report["asr"] > 0.7
     assert report["outcomes"]["vanished"] < 0.1 * report["clean"]["detections"]
 

@@ -91,8 +91,8 @@ def test_only_a_name_that_ultralytics_publishes_is_downloaded(monkeypatch):
 
 
 def test_an_unknown_model_class_is_refused_by_name(tmp_path):
-    torch.save({"model": subprocess.CompletedProcess([], 0)}, tmp_path / "a.pt")
-    with pytest.raises(InputError, match=r"subprocess\.CompletedProcess.*--model-code"):
+    torch.save({"model": json.JSONEncoder()}, tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"json\.encoder\.JSONEncoder.*--model-code"):
         Attacker(tmp_path / "a.pt")
 
 
