@@ -72,11 +72,11 @@ class Surrogate:
 
     @cached_property
     def relabelled(self) -> list[Tensor]:
-        """The targets with the labels that `target` assigns them, without those that have it already."""
+        """The targets with the labels that `target` assigns them. One that has its label already must keep it."""
         target = self.options.target or "most-likely"
         if target not in RANKED_TARGETS:
             label = find_class(target, self.detector.names)
-            return [_labelled(rows[rows[:, 5] != label], label) for rows in self.targets]
+            return [_labelled(rows, label) for rows in self.targets]
         with torch.no_grad():
             head = self.heads(self.clean_view)[0]
             logits, boxes = head.logits, head.boxes
