@@ -155,7 +155,11 @@ class Reporter:
             key: rows[0][key] for key in ("attack", "eps", "steps", "target") if len({row[key] for row in rows}) == 1
         }
         settings |= {"device": str(task.device), "out": str(self.folder.root), **task.used_settings()}
-        versions = {name: metadata.version(name) for name in _LIBRARIES if name in sys.modules}
+        versions = {
+            name: str(getattr(sys.modules[name], "__version__", None) or metadata.version(name))
+            for name in _LIBRARIES
+            if name in sys.modules
+        }
         report: dict[str, Any] = {
             "format": FORMAT,
             "task": task.kind,

@@ -51,6 +51,10 @@ def content_size(sample: DetDataSample) -> Size:
     return round(sample.ori_shape[0] * down), round(sample.ori_shape[1] * across)
 
 
+def _contiguous(op: torch.nn.Module, inputs: tuple) -> tuple:
+    return tuple(part.contiguous() if isinstance(part, Tensor) else part for part in inputs)
+
+
 class MMDetector(Detector):
     model: Any
 
@@ -64,6 +68,11 @@ class MMDetector(Detector):
         self._layouts: dict[Size, Layout] = {}
         if (classes := self._check(model)) != len(names):
             raise InputError(f"the model has {classes} classes, but its data set names {len(names)}")
+        # mmcv's compiled ops read any tensor as if it were contiguous, and return nonsense for a channels-last one.
+        self._memory_format = torch.contiguous_format if shared else torch.channels_last
+        for module in [] if shared else model.modules():
+            if type(module).__module__.startswith("mmcv.ops"):
+                module.register_forward_pre_hook(_contiguous)
         self.digest = "" if shared else weights_digest(model)
         self.model = model if shared else fused(model, self._probe)
         self.fast = model if shared else for_gradients(self.model, self._probe, inference.precision)
@@ -119,7 +128,7 @@ class MMDetector(Detector):
             x = (x - preprocessor.mean) / preprocessor.std
         rows, columns = (-length % preprocessor.pad_size_divisor for length in x.shape[2:])
         x = F.pad(x, (0, columns, 0, rows), value=preprocessor.pad_value)
-        return x.contiguous(memory_format=torch.channels_last)
+        return x.contiguous(memory_format=self._memory_format)
 
     def _meta(self, layout: Layout) -> dict[str, Any]:
         padded = tuple(length + -length % self._preprocessor.pad_size_divisor for length in layout.padded)
