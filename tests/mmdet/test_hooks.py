@@ -140,7 +140,7 @@ with open(f"metrics-{runner.rank}.json", "w") as file:
 
 def test_the_fall_in_a_real_runner_on_one_rank_and_on_two(real, tmp_path):
     metrics = Runner.from_cfg(real).test()
-    assert metrics["coco/bbox_mAP_50"] < 0.25 * metrics["clean/coco/bbox_mAP_50"]
+    assert metrics["coco/bbox_mAP_50"] < 0.05 * metrics["clean/coco/bbox_mAP_50"]
     assert metrics["adv/asr"] >= 0.95
     real.update(launcher="pytorch", model_wrapper_cfg={"type": "MMDistributedDataParallel", "device_ids": None})
     real.train_cfg.val_begin = real.train_cfg.val_interval = 2
