@@ -47,7 +47,11 @@ def attack_detector(model: Any = None, data: str | Path | None = None, **options
 
     `model` is a checkpoint, a `YOLO` object, a YOLOv5 module or an mmdet model, or a list of them. It is not changed.
     """
-    return _run(DetectionTask, _options("det", {"model": model, "data": data, **options}, DEFAULT_FOR_DETECTORS))
+    checked = _options("det", {"model": model, "data": data, **options}, DEFAULT_FOR_DETECTORS)
+    for source in (*checked.model, *checked.victim):
+        if isinstance(source, str) and zoo.is_classifier(source):
+            raise InputError(f"{source}: is a classifier; attack it with `detattack cls`")
+    return _run(DetectionTask, checked)
 
 
 def attack_classifier(model: Any = None, data: str | Path | None = None, **options: Any) -> Report:

@@ -45,6 +45,7 @@ def test_bad_input_is_one_line_and_status_2(det, tmp_path, scenes, capsys):
         (lambda: det("--device", "cuda:77"), "CUDA devices"),
         (lambda: det(model="nothing.pt"), "nothing.pt: no such file"),
         (lambda: det(model="\x1b[2Ja.pt"), r"\x1b[2Ja.pt: no such file"),
+        (lambda: det(model="timm/resnet18.a1_in1k"), "is a classifier"),
         (lambda: det(model=scenes), "not a readable PyTorch checkpoint"),
         (lambda: det(data=tmp_path / "empty"), "holds no images"),
         (lambda: det(data=tmp_path / "other.yaml"), "share no class name"),

@@ -47,7 +47,7 @@ class ClassificationTask(Task):
         counts = [model.prepare(3 if chips.colour else 1, *self.chips.items[0].size) for model in self.models]
         self.classes = self._class_names(counts[0])
         self._orders = [self._order(i, count) for i, count in enumerate(counts)]
-        self._use(self.chips)
+        self._use(self.chips, options.data)
         self.usual_eps = USUAL_COLOUR_EPS if chips.colour else USUAL_EPS
         self.notes = []
 
@@ -77,20 +77,21 @@ class ClassificationTask(Task):
             )
         return torch.tensor(order, device=self.device)
 
-    def _use(self, chips: Chips) -> None:
-        labels = {name: position(name, self.classes) for name in chips.classes}
+    def _use(self, chips: Chips, path: Path) -> None:
+        present = sorted(set(chips.labels))
+        labels = {name: position(name, self.classes) for name in present}
         if chips.indexed and None in labels.values():
-            labels = {name: int(name) if int(name) < len(self.classes) else None for name in chips.classes}
+            labels = {name: int(name) if int(name) < len(self.classes) else None for name in present}
         if strangers := [name for name, label in labels.items() if label is None]:
             raise InputError(
-                f"the data's classes {some(strangers)} are not among the model's ({some(self.classes, 12)})"
+                f"{path}: its classes {some(strangers)} are not among the model's ({some(self.classes, 12)})"
             )
         self.chips, self.items = chips, chips.items
         self.labels = np.array([labels[name] for name in chips.labels])
 
     def with_data(self, data: Path) -> "ClassificationTask":
         other = copy.copy(self)
-        other._use(load_chips(data).cropped(self._side))
+        other._use(load_chips(data).cropped(self._side), data)
         return other
 
     def labels_state(self) -> Any:

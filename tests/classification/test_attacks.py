@@ -142,6 +142,10 @@ def test_mismatches_are_refused(classify, networks):
             classify(**options)
 
 
+def test_only_the_chips_that_are_scored_need_a_class_in_the_model(classify, networks):
+    assert classify(model=Classifier(networks[0], ["bar", "disc", "cross"]), limit=8)["clean"]["accuracy"] == 1
+
+
 def test_success_rates_and_fc():
     clean = [np.array([label, 0.9, 0.9]) for label in (0, 0, 1, 0)]
     attacked = [np.array(row) for row in ([1, 0.8, 0.1], [0, 0.9, 0.9], [0, 0.6, 0.3], [0, 0.9, 0.1])]
