@@ -16,6 +16,6 @@ dataset = dict(data_root=data_root, metainfo=metainfo, data_prefix=dict(img=""))
 train_dataloader = dict(dataset=dict(dataset, ann_file="train.json"))
 val_dataloader = dict(dataset=dict(dataset, ann_file="val.json"))
 test_dataloader = val_dataloader
-# CocoMetric's summary is right only at its default cap of 100 detections. The command scores all 500.
+# CocoMetric's mAP counts at most 100 detections of a class. The command scores all 500.
 val_evaluator = dict(ann_file=data_root + "val.json")
 test_evaluator = val_evaluator
