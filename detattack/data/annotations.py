@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detattack.data.images import Item, folded
+from detattack.core.pixels import Picture
+from detattack.data.images import Item, folded, read_picture
 from detattack.errors import InputError, some
 
 MAX_BOXES = 20_000
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     """A position in the data set's classes, or `REGION`."""
     crowd: bool = False
     area: float | None = None
+    oriented: tuple[float, ...] | None = None
 
 
 def covered(boxes: np.ndarray, regions: np.ndarray) -> np.ndarray:
@@ -56,6 +58,8 @@ class Truth:
     regions: np.ndarray
     degenerate: int = 0
     """How many objects were left out for having no area."""
+    oriented: np.ndarray | None = None
+    """Centre x, centre y, width, height and angle in radians of each object, which its row of `boxes` encloses."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], where: object) -> "Truth":
@@ -67,7 +71,12 @@ class Truth:
         regions = boxes[solid & is_region]
         keep = solid & ~is_region & ~covered(boxes, regions)
         degenerate = int((~solid & ~is_region).sum())
-        return cls(boxes[keep], table[keep, 4].astype(int), table[keep, 5] > 0, areas[keep], regions, degenerate)
+        oriented = None
+        if any(row.oriented for row in rows):
+            upright = np.c_[table[:, :2] + table[:, 2:4] / 2, table[:, 2:4], np.zeros(len(rows))]
+            oriented = np.array([row.oriented or box for row, box in zip(rows, upright)], float)[keep]
+        labels, crowd = table[keep, 4].astype(int), table[keep, 5] > 0
+        return cls(boxes[keep], labels, crowd, areas[keep], regions, degenerate, oriented)
 
 
 def check_count(count: int, where: object) -> None:
@@ -84,6 +93,16 @@ class DetectionSet:
     truths: list[Truth] | None = None
     """None for a folder without labels."""
     notes: list[str] = field(default_factory=list)
+    full_scale: float | None = None
+    """The value that means white in the set's deep images; None where all are 8-bit."""
+
+    def picture(self, position: int) -> Picture:
+        """One image as RGB uint8. Any thread may ask, in any order.
+
+        Args:
+            position: its place in `items`.
+        """
+        return read_picture(self.items[position].path, full_scale=self.full_scale)
 
     def remarks(self) -> list[str]:
         """What the reader of a report should know about this data."""

@@ -1,11 +1,10 @@
 """Classification data: class folders, raw MSTAR files, FUSAR-Ship, and a flat folder with a label CSV."""
 
 import csv
-import hashlib
 import io
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from detattack.core.pixels import Picture
 from detattack.data import phoenix
 from detattack.data.images import SUFFIXES, Item, check_images, folded, name_files, read_picture, visible_files
+from detattack.data.subsets import Subset, shuffled
 from detattack.data.text import read_text
 from detattack.errors import InputError, some
 
@@ -34,6 +34,13 @@ class Chips:
     crop: int | None = None
     colour: bool = False
     """One colour image makes the whole set colour."""
+    full_scale: float | None = None
+    """The value that means white in the set's deep images; None where all are 8-bit."""
+    notes: list[str] = field(default_factory=list)
+
+    def remarks(self) -> list[str]:
+        """What the reader of a report should know about this data."""
+        return list(self.notes)
 
     def cropped(self, side: int | None) -> "Chips":
         """The same chips, read as their central `side` pixels. Chip sizes give MSTAR's classes away."""
@@ -49,7 +56,11 @@ class Chips:
 
     def picture(self, item: Item) -> Picture:
         raw = phoenix.is_phoenix(item.path)
-        picture = self._centre(phoenix.read(item.path).picture if raw else read_picture(item.path, colour=False))
+        picture = self._centre(
+            phoenix.read(item.path).picture
+            if raw
+            else read_picture(item.path, colour=False, full_scale=self.full_scale)
+        )
         return picture.repeat(3, 2) if self.colour and picture.shape[2] == 1 else picture
 
     def phase(self, item: Item) -> np.ndarray:
@@ -66,12 +77,19 @@ class Chips:
 
 
 def load_chips(
-    path: Path, *, split: str | None = None, limit: int | None = None, per_class: int | None = None, seed: int = 0
+    path: Path,
+    *,
+    split: str | None = None,
+    limit: int | None = None,
+    sample: int | None = None,
+    per_class: int | None = None,
+    seed: int = 0,
+    full_scale: float | None = None,
 ) -> Chips:
     """Read a folder, or a label CSV beside its images.
 
     `split` names a subfolder. Where there is none, as in FUSAR-Ship, `train` and `test` divide each class four to
-    one, by `seed`. `per_class` takes that many chips of each class, evenly spread; `limit` the first by name.
+    one. `per_class` takes that many chips of each class, evenly spread; `limit` the first by name.
     """
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
@@ -95,18 +113,17 @@ def load_chips(
     by_class = defaultdict(list)
     for name, position in names.items():
         by_class[labels[position]].append(name)
-    kept = {name for members in by_class.values() for name in _spread(_split(members, split, seed), per_class)}
+    kept = {name for members in by_class.values() for name in _spread(_split(members, split), per_class)}
     chosen = {name: files[position] for name, position in names.items() if name in kept}
-    chosen = dict(list(chosen.items())[:limit])
+    chosen = {name: chosen[name] for name in Subset(limit, sample, seed).of(list(chosen))}
     if not chosen:
         raise InputError(f"{root}: the {split} split is empty")
     checked = {item.name: item for item in check_images({n: f for n, f in chosen.items() if not phoenix.is_phoenix(f)})}
     items = [checked.get(name) or phoenix.item(name, file) for name, file in chosen.items()]
     indexed = table is not None and all(label.isdecimal() for label in labels)
     classes = sorted(by_class, key=int) if indexed else sorted(by_class)
-    return Chips(
-        items, [labels[names[item.name]] for item in items], classes, indexed, colour=any(item.colour for item in items)
-    )
+    own = [labels[names[item.name]] for item in items]
+    return Chips(items, own, classes, indexed, colour=any(item.colour for item in items), full_scale=full_scale)
 
 
 def _own_label(file: Path, root: Path) -> str:
@@ -120,14 +137,14 @@ def _own_label(file: Path, root: Path) -> str:
     return parts[0]
 
 
-def _split(names: list[str], split: str | None, seed: int) -> list[str]:
+def _split(names: list[str], split: str | None) -> list[str]:
     if split is None:
         return names
     if split not in ("train", "test"):
         raise InputError(f"--split {split}: there is no such folder, and a seeded split is `train` or `test`")
-    shuffled = sorted(names, key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest())
+    order = shuffled(names, 0)
     held_out = round(len(names) / 5)
-    return sorted(shuffled[:held_out] if split == "test" else shuffled[held_out:])
+    return sorted(order[:held_out] if split == "test" else order[held_out:])
 
 
 def _spread(names: list[str], count: int | None) -> list[str]:

@@ -6,8 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from detattack.data.annotations import REGION, DetectionSet, Id, Row, Truth
 from detattack.data.images import check_images, name_files
+from detattack.data.subsets import Subset
 from detattack.data.text import number, read_json
 from detattack.errors import InputError
 
@@ -47,6 +50,21 @@ def _box(values: Any, where: str) -> tuple[float, float, float, float]:
     return x, y, width, height
 
 
+def _oriented(values: Any, where: str) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    if not isinstance(values, list) or len(values) != 5:
+        raise InputError(f"{where}: `oriented` must be [centre x, centre y, width, height, angle in radians]")
+    return tuple(number(value, where) for value in values)
+
+
+def _turned(box: np.ndarray) -> dict[str, Any]:
+    x, y, width, height, angle = box
+    along, across = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]) * [[width], [height]]
+    corners = [x, y] + np.array([-along - across, along - across, along + across, across - along]) / 2
+    return {"oriented": box.tolist(), "segmentation": [corners.ravel().round(3).tolist()]}
+
+
 def _flag(record: dict, key: str, where: str) -> bool:
     value = record.get(key) or False
     return value if isinstance(value, bool) else number(value, f"{where}, {key}") != 0
@@ -62,7 +80,7 @@ def _image_root(path: Path, sample: str) -> Path:
     return root
 
 
-def load(path: Path, image_root: Path | None, limit: int | None) -> DetectionSet:
+def load(path: Path, image_root: Path | None, subset: Subset) -> DetectionSet:
     content = read_json(path)
     images, categories = (_by_id(_records(content, key, path)) for key in ("images", "categories"))
     if not images:
@@ -84,12 +102,13 @@ def load(path: Path, image_root: Path | None, limit: int | None) -> DetectionSet
             raise InputError(f"{where}: {kind} {value} is not listed")
         crowd = _flag(annotation, "iscrowd", where) or _flag(annotation, "ignore", where)
         area = number(annotation["area"], where) if annotation.get("area") else None
-        rows[image].append(Row(*_box(_field(annotation, "bbox", where), where), labels[category], crowd, area))
+        box = _box(_field(annotation, "bbox", where), where)
+        rows[image].append(Row(*box, labels[category], crowd, area, _oriented(annotation.get("oriented"), where)))
 
     listed = list(images.values())
     spellings = [str(_field(image, "file_name", where)).replace("\\", "/") for where, image in listed]
     root = image_root or _image_root(path, spellings[0])
-    names = name_files([root / spelling for spelling in spellings], limit=limit)
+    names = name_files([root / spelling for spelling in spellings], subset=subset)
     items = check_images({name: root / spellings[position] for name, position in names.items()})
     truths = []
     for item, (where, image) in zip(items, (listed[position] for position in names.values())):
@@ -130,7 +149,10 @@ def as_coco(data: DetectionSet, folder: Path) -> dict[str, Any]:
                 "area": area,
                 "iscrowd": int(crowd),
             }
-            for box, label, area, crowd in zip(truth.boxes.tolist(), truth.labels, truth.areas.tolist(), truth.crowd)
+            | ({} if truth.oriented is None else _turned(truth.oriented[i]))
+            for i, (box, label, area, crowd) in enumerate(
+                zip(truth.boxes.tolist(), truth.labels, truth.areas.tolist(), truth.crowd)
+            )
         ]
     return {
         "info": {},

@@ -18,6 +18,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from detattack.core.pixels import Picture, Size
+from detattack.data.subsets import Subset
 from detattack.data.text import reading
 from detattack.errors import InputError, first_line
 
@@ -69,8 +70,8 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def name_files(paths: Sequence[Path], root: Path | None = None, limit: int | None = None) -> dict[str, int]:
-    """The first `limit` files by name, as name → position in `paths`.
+def name_files(paths: Sequence[Path], root: Path | None = None, subset: Subset | None = None) -> dict[str, int]:
+    """The files of `subset`, in order of name, as name → position in `paths`.
 
     A name is the path below `root` (by default the files' common folder). It keeps its suffix only where two
     files would otherwise share a name.
@@ -88,7 +89,7 @@ def name_files(paths: Sequence[Path], root: Path | None = None, limit: int | Non
             name += "~"
         taken.add(folded(name))
         names[name] = position
-    return dict(list(names.items())[:limit])
+    return {name: names[name] for name in (subset or Subset()).of(list(names))}
 
 
 @contextmanager
@@ -129,25 +130,25 @@ def check_images(files: dict[str, Path]) -> list[Item]:
         return list(pool.map(_checked, files, files.values()))
 
 
-def eight_bit(values: np.ndarray, path: Path) -> Picture:
+def eight_bit(values: np.ndarray, path: Path, full_scale: float | None = None) -> Picture:
     """The rule for deeper pixels: 16-bit keeps its high byte; floats are scaled so that the brightest is 255."""
     if values.dtype.kind == "f":
         if not np.isfinite(values).all() or values.min() < 0:
             raise InputError(f"{path}: holds negative or non-finite values, where magnitudes are expected")
-        values = np.rint(values / (values.max() or 1) * 255)
+        values = np.rint(values / (full_scale or values.max() or 1) * 255).clip(0, 255)
     elif values.dtype != np.uint8:
         if values.min() < 0 or values.max() > 65535:
             raise InputError(f"{path}: holds whole numbers outside the 16-bit range")
-        values = values >> 8
+        values = (values * (256 / ((full_scale or 65535) + 1))).clip(0, 255)
     return np.atleast_3d(values.astype(np.uint8, copy=False))
 
 
-def read_picture(path: Path, *, colour: bool = True) -> Picture:
+def read_picture(path: Path, *, colour: bool = True, full_scale: float | None = None) -> Picture:
     """A file as a viewer shows it: upright, 8-bit, without alpha. Grey stays one channel unless `colour`."""
     with opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
-            picture = eight_bit(np.asarray(image), path)
+            picture = eight_bit(np.asarray(image), path, full_scale)
         else:
             picture = np.atleast_3d(np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")))
     return picture.repeat(3, 2) if colour and picture.shape[2] == 1 else picture

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from detattack.data.annotations import REGION, DetectionSet, Row, TextFiles, Truth, check_count
 from detattack.data.images import check_images, find_images, name_files
+from detattack.data.subsets import Subset
 from detattack.data.text import lines, number
 from detattack.errors import InputError, some
 
@@ -36,10 +37,10 @@ def read_annotation(path: Path) -> Truth:
     return Truth.of(rows, path)
 
 
-def load(root: Path, limit: int | None) -> DetectionSet:
+def load(root: Path, subset: Subset | None) -> DetectionSet:
     images = root / "images"
     paths = find_images(images)
-    files = {name: paths[position] for name, position in name_files(paths, images, limit).items()}
+    files = {name: paths[position] for name, position in name_files(paths, images, subset).items()}
     finder = TextFiles()
     found = {file: finder.beside(root / "annotations" / file.relative_to(images)) for file in files.values()}
     if missing := [file.name for file, annotation in found.items() if annotation is None]:

@@ -6,6 +6,7 @@ from typing import Any
 from detattack.core.pixels import Size
 from detattack.data.annotations import DetectionSet, Row, TextFiles, Truth, check_count
 from detattack.data.images import check_images, find_images, name_files
+from detattack.data.subsets import Subset
 from detattack.data.text import lines, number, read_yaml
 from detattack.errors import InputError, some
 
@@ -62,7 +63,7 @@ def _label_path(image: Path) -> Path:
     return Path(*parts)
 
 
-def load(path: Path, split: str, image_root: Path | None, limit: int | None) -> DetectionSet:
+def load(path: Path, split: str, image_root: Path | None, subset: Subset) -> DetectionSet:
     config = read_yaml(path)
     classes = _class_names(config.get("names"), path)
     if not config.get(split):
@@ -73,7 +74,7 @@ def load(path: Path, split: str, image_root: Path | None, limit: int | None) -> 
     paths = list(dict.fromkeys(image for entry in entries for image in _images(str(entry), bases, path)))
     if not paths:
         raise InputError(f"{path}: `{split}` lists no images")
-    files = {name: paths[position] for name, position in name_files(paths, limit=limit).items()}
+    files = {name: paths[position] for name, position in name_files(paths, subset=subset).items()}
     items, finder = check_images(files), TextFiles()
     labels = [finder.beside(_label_path(item.path)) for item in items]
     if not any(labels):
