@@ -1,8 +1,6 @@
-"""Classification data: class folders, raw MSTAR files, FUSAR-Ship, and a flat folder with a label CSV."""
+"""Classification data: class folders, raw MSTAR files, FUSAR-Ship, and images with a label CSV."""
 
-import csv
-import io
-import re
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,20 +8,24 @@ from pathlib import Path
 import numpy as np
 
 from detattack.core.pixels import Picture
-from detattack.data import phoenix
-from detattack.data.images import SUFFIXES, Item, check_images, folded, name_files, read_picture, visible_files
-from detattack.data.subsets import Subset, shuffled
-from detattack.data.text import read_text
+from detattack.data import phoenix, splits
+from detattack.data.chip_layouts import Layout, read_layout
+from detattack.data.files import entries, folded, name_files, real_paths
+from detattack.data.images import Item, is_image, read_picture
+from detattack.data.selection import Selection, distinct, shuffled, spread
 from detattack.errors import InputError, some
 
-_FILE_COLUMNS = ("imageid", "filename", "file", "image", "path", "filepath", "imagename", "name", "id")
-_LABEL_COLUMNS = ("truelabel", "label", "class", "classname", "category")
 USUAL_SIDE = 128
-_SPLITS = ("train", "val", "test")
+ALL = "all"
+"""The split that stands for the whole set."""
+_HELD_OUT = 5
+"""One chip in so many of each class is a test chip, where the data states no division."""
 
 
 @dataclass(frozen=True)
 class Chips:
+    """Images with one class each."""
+
     items: list[Item]
     labels: list[str]
     """Each item's class, as a name or, from a CSV, as the text of an index that counts from 0."""
@@ -43,7 +45,11 @@ class Chips:
         return list(self.notes)
 
     def cropped(self, side: int | None) -> "Chips":
-        """The same chips, read as their central `side` pixels. Chip sizes give MSTAR's classes away."""
+        """The same chips, read as their central `side` pixels. Chip sizes give MSTAR's classes away.
+
+        Args:
+            side: of the square; None leaves the chips whole.
+        """
         if side is None:
             return self
         for item in self.items:
@@ -55,6 +61,11 @@ class Chips:
         return replace(self, items=[replace(item, size=(side, side)) for item in self.items], crop=side)
 
     def picture(self, item: Item) -> Picture:
+        """One chip as uint8, with three channels if the set is in colour and one if not.
+
+        Args:
+            item: one of `items`.
+        """
         raw = phoenix.is_phoenix(item.path)
         picture = self._centre(
             phoenix.read(item.path).picture
@@ -64,7 +75,11 @@ class Chips:
         return picture.repeat(3, 2) if self.colour and picture.shape[2] == 1 else picture
 
     def phase(self, item: Item) -> np.ndarray:
-        """The chip's phase in radians; zero where the file has none."""
+        """The chip's phase in radians; zero where the file has none.
+
+        Args:
+            item: one of `items`.
+        """
         if phoenix.is_phoenix(item.path):
             return self._centre(phoenix.read(item.path).phase)
         return np.zeros(item.size, np.float32)
@@ -86,119 +101,115 @@ def load_chips(
     seed: int = 0,
     full_scale: float | None = None,
 ) -> Chips:
-    """Read a folder, or a label CSV beside its images.
+    """Reads and checks classification data.
 
-    `split` names a subfolder. Where there is none, as in FUSAR-Ship, `train` and `test` divide each class four to
-    one. `per_class` takes that many chips of each class, evenly spread; `limit` the first by name.
+    Args:
+        path: a folder, or a label CSV beside its images.
+        split: one that the data states, or `all`. Where it states none, as FUSAR-Ship does, `train` and `test`
+            divide each class four to one, always alike.
+        limit: takes so many chips, from the classes in turn.
+        sample: takes so many chips at random.
+        per_class: takes so many chips of each class, evenly spread, before `limit` or `sample` applies.
+        seed: draws the sample, and nothing else.
+        full_scale: the value that means white in images of more than 8 bits.
     """
-    if not path.exists():
+    selection = Selection(limit, sample, seed, full_scale)
+    if not os.path.lexists(path):
         raise InputError(f"{path}: no such file or folder")
-    root, table = (path.parent, path) if path.is_file() else (path, None)
-    if table is None and split and (root / split).is_dir():
-        root, split = root / split, None
-    present = visible_files(root)
-    files = [file for file in present if file.suffix.lower() in SUFFIXES or phoenix.is_phoenix(file)]
-    if not files:
-        raise InputError(f"{root}: holds no images or raw MSTAR files")
-    tables = [file for file in present if file.parent == root and file.suffix.lower() == ".csv"]
-    if table is None and len({file.parent for file in files}) == 1 and tables:
-        if len(tables) > 1:
-            raise InputError(f"{root}: holds several CSV files ({some(tables)}); give the labels' file as --data")
-        table = tables[0]
-    if table:
-        files, labels = _read_table(table, files)
-    else:
-        labels = [_own_label(file, root) for file in files]
-    names = name_files(files, None if table else root)
+    if is_image(path) and not os.path.isdir(path):
+        raise InputError(f"{path}: one image has no class; give a folder of classes or a label CSV")
+    root, table = (path, None) if os.path.isdir(path) else (path.parent, path)
+    if table is None and split and (own := _own_folder(root, split)):
+        root, split = own, ALL if splits.mentioned(own.name) or splits.depression(own.name) else None
+    layout = read_layout(root, table)
+    files, ours, notes = _in_split(layout, split)
+    _refuse_two_classes(files, layout)
+    files, repeats = distinct(files)
+    names = {name: files[position] for name, position in name_files(files, None if layout.tabled else root).items()}
+    labels = {name: layout.labels[file] for name, file in names.items()}
     by_class = defaultdict(list)
-    for name, position in names.items():
-        by_class[labels[position]].append(name)
-    kept = {name for members in by_class.values() for name in _spread(_split(members, split), per_class)}
-    chosen = {name: files[position] for name, position in names.items() if name in kept}
-    chosen = {name: chosen[name] for name in Subset(limit, sample, seed).of(list(chosen))}
-    if not chosen:
+    for name, label in labels.items():
+        by_class[label].append(name)
+    kept = {name for members in by_class.values() for name in spread(_divided(members, ours), per_class)}
+    if not kept:
         raise InputError(f"{root}: the {split} split is empty")
-    checked = {item.name: item for item in check_images({n: f for n, f in chosen.items() if not phoenix.is_phoenix(f)})}
+    chosen = {name: names[name] for name in selection.of([name for name in names if name in kept], labels)}
+    images = [file for file in layout.labels if file not in layout.raw]
+    taken = selection.check({name: file for name, file in chosen.items() if file not in layout.raw}, images)
+    checked = {item.name: item for item in taken.items}
     items = [checked.get(name) or phoenix.item(name, file) for name, file in chosen.items()]
-    indexed = table is not None and all(label.isdecimal() for label in labels)
-    classes = sorted(by_class, key=int) if indexed else sorted(by_class)
-    own = [labels[names[item.name]] for item in items]
-    return Chips(items, own, classes, indexed, colour=any(item.colour for item in items), full_scale=full_scale)
+    present = set(layout.labels.values())
+    indexed = layout.tabled and all(label.isdecimal() for label in present)
+    return Chips(
+        items,
+        [labels[name] for name in chosen],
+        sorted(present, key=int) if indexed else sorted(present),
+        indexed,
+        colour=any(item.colour for item in items),
+        full_scale=taken.full_scale,
+        notes=[*notes, *repeats, *taken.notes],
+    )
 
 
-def _own_label(file: Path, root: Path) -> str:
-    if phoenix.is_phoenix(file):
-        return phoenix.read(file).target
-    parts = file.relative_to(root).parts
-    if len(parts) == 1:
-        raise InputError(f"{file}: has no class; put it in a class folder, or add a CSV with file and label columns")
-    if parts[0].lower() in _SPLITS and len(parts) > 2:
-        raise InputError(f"{root}: holds splits, not classes; give {root / parts[0]} or --split {parts[0]}")
-    return parts[0]
+def _own_folder(root: Path, split: str) -> Path | None:
+    """The subfolder that holds a split and its labels, so that the other splits need not be read."""
+    names = splits.subfolders(root)
+    if splits.named(split):  # which may be a class too
+        divided = splits.among(names)
+        lone = [name for name in names if splits.named(name) and _holds_classes(root / name)]
+        found = splits.matching(split, divided if len(divided) > 1 or len(names) == 1 else lone)
+    else:
+        found = [name for name in names if folded(name) == folded(split)] or splits.matching(split, splits.among(names))
+    if len(found) != 1:
+        return None
+
+    def has_table(folder: Path) -> bool:
+        return any(folded(entry.suffix) == ".csv" for entry in entries(folder))
+
+    own = root / found[0]
+    return None if has_table(root) and not has_table(own) and not splits.subfolders(own) else own
 
 
-def _split(names: list[str], split: str | None) -> list[str]:
-    if split is None:
+def _holds_classes(folder: Path) -> bool:
+    names = splits.subfolders(folder)
+    return bool(names) and not splits.among(names)
+
+
+def _in_split(layout: Layout, split: str | None) -> tuple[list[Path], str | None, list[str]]:
+    """The chips of a split that the data states, or else all and the part of our own division; and notes."""
+    files, stated = list(layout.labels), sorted(set().union(*layout.stated.values()))
+    wanted = splits.canonical(split) if split else None
+    if wanted == ALL or (wanted is None and len(stated) < 2):
+        return files, None, []
+    if wanted is None and layout.incidental:
+        return files, None, [f"The chips of all the data's splits were taken ({some(stated)}); --split chooses one."]
+    if wanted is None:
+        raise InputError(f"{layout.root}: holds the splits {some(stated)}; choose one with --split, or --split {ALL}")
+    if not stated and wanted in ("train", "test"):
+        note = f"The data states no splits, so each class was divided four to one, and the {wanted} part was taken."
+        return files, wanted, [note]
+    if not stated:
+        raise InputError(f"{layout.root}: states no splits, and our own division has only `train` and `test`")
+    if wanted not in stated:
+        raise splits.not_stated(str(split), stated, layout.root)
+    outside = [file.name for file in files if file not in layout.stated]
+    notes = [f"Left out for being in no split: {some(outside)}."] * bool(outside)
+    files = [file for file in files if wanted in layout.stated.get(file, ())]
+    if wanted in ("val", "test") and (seen := [file.name for file in files if "train" in layout.stated[file]]):
+        notes.append(f"The data lists these chips for training too: {some(seen)}.")
+    return files, None, notes
+
+
+def _refuse_two_classes(files: list[Path], layout: Layout) -> None:
+    first: dict[str, Path] = {}
+    for file, real in real_paths(files).items():
+        if layout.labels[other := first.setdefault(real, file)] != layout.labels[file]:
+            raise InputError(f"{file} and {other} are one file, linked into two classes")
+
+
+def _divided(names: list[str], part: str | None) -> list[str]:
+    """Our own division of one class. Its seed is fixed, so that a test chip is never another run's training chip."""
+    if part is None:
         return names
-    if split not in ("train", "test"):
-        raise InputError(f"--split {split}: there is no such folder, and a seeded split is `train` or `test`")
-    order = shuffled(names, 0)
-    held_out = round(len(names) / 5)
-    return sorted(order[:held_out] if split == "test" else order[held_out:])
-
-
-def _spread(names: list[str], count: int | None) -> list[str]:
-    if count is None or count >= len(names):
-        return names
-    return [names[i * len(names) // count] for i in range(count)]
-
-
-def _read_table(table: Path, files: list[Path]) -> tuple[list[Path], list[str]]:
-    """The images that the CSV's folders hold, each with its label."""
-    known = defaultdict(set)
-    for file in files:
-        relative = file.relative_to(table.parent)
-        for depth in range(len(relative.parts)):
-            tail = Path(*relative.parts[depth:])
-            for spelling in (tail, tail.with_suffix("")):
-                known[folded(spelling.as_posix())].add(file)
-    labels: dict[Path, str] = {}
-    for where, name, label in _table_rows(table):
-        matches = known[folded(name.replace("\\", "/").removeprefix("./"))]
-        if len(matches) != 1:
-            raise InputError(f"{where}: {name!r} matches {some(sorted(matches)) or 'no image'}")
-        if labels.setdefault(next(iter(matches)), label) != label:
-            raise InputError(f"{where}: {name!r} has another label on an earlier line")
-    folders = {file.parent for file in labels}
-    if missing := [file for file in files if file not in labels and (file.parent in folders or not labels)]:
-        raise InputError(f"{table}: has no row for {some(missing)}")
-    return list(labels), list(labels.values())
-
-
-def _table_rows(table: Path) -> list[tuple[str, str, str]]:
-    """Where each row is, its file and its label. The header is the first row that names both columns."""
-    text = read_text(table)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-        try:
-            rows = [(f"{table}, line {reader.line_num}", [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise InputError(f"{table}, line {reader.line_num}: {error}") from error
-        for position, (_, row) in enumerate(rows):
-            header = [re.sub(r"[\W_]", "", cell).lower() for cell in row]
-            file, label = ([header.index(n) for n in names if n in header] for names in (_FILE_COLUMNS, _LABEL_COLUMNS))
-            if file and label:
-                first = int(header[label[0]] == "truelabel")  # the NIPS 2017 set's column counts from 1
-                body = [(where, cells) for where, cells in rows[position + 1 :] if any(cells) and cells != row]
-                return [_table_row(where, cells, file[0], label[0], first) for where, cells in body]
-    raise InputError(f"{table}, line 1: expected a header with a file column (`file`) and a label column (`label`)")
-
-
-def _table_row(where: str, cells: list[str], file: int, label: int, first: int) -> tuple[str, str, str]:
-    if len(cells) <= max(file, label) or not cells[file] or not cells[label]:
-        raise InputError(f"{where}: the file or the label is missing")
-    if whole := re.fullmatch(r"(\d+)(?:[.,]0{1,2})?", cells[label]):
-        if int(whole[1]) < first:
-            raise InputError(f"{where}: TrueLabel counts from 1; call the column `label` to count from 0")
-        return where, cells[file], str(int(whole[1]) - first)
-    return where, cells[file], cells[label]
+    order, held_out = shuffled(names, 0), round(len(names) / _HELD_OUT)
+    return sorted(order[:held_out] if part == "test" else order[held_out:])

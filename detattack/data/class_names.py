@@ -3,10 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from detattack.data.images import folded
+from detattack.data.files import folded
 from detattack.errors import unknown
 
-ALIASES = {"pedestrian": "person", "people": "person", "motor": "motorcycle", "motorbike": "motorcycle"}
+ALIASES = {
+    **{"pedestrian": "person", "people": "person", "motor": "motorcycle"},
+    **{"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"},
+}
 """VisDrone's and VOC's names for COCO's classes."""
 
 ANY_OBJECT = "item"
@@ -23,6 +26,15 @@ def plain(name: str) -> str:
         name: a class name.
     """
     return re.sub(r"[\s_-]", "", folded(name))
+
+
+def unnamed(count: int) -> list[str]:
+    """What ultralytics calls the classes of a set that gives only their number.
+
+    Args:
+        count: that number.
+    """
+    return [f"class_{i}" for i in range(count)]
 
 
 def position(name: str, names: Sequence[str]) -> int | None:
@@ -74,6 +86,8 @@ def pair_up(model: Sequence[str], data: Sequence[str], mapping: Sequence[tuple[s
     paired = [(sorted(ours), sorted(theirs)) for ours, theirs in groups] + _by_name(free_model, free_data)
     if not paired and data and [plain(name) for name in model] == [ANY_OBJECT]:
         return [([0], list(range(len(data))))]
+    if not paired and list(data) == unnamed(len(model)):  # the data has no names to match by
+        return [([i], [i]) for i in range(len(model))]
     return sorted(paired, key=lambda group: group[1])
 
 

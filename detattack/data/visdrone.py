@@ -1,19 +1,27 @@
 """VisDrone2019-DET as downloaded: `images/` beside `annotations/`."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
-from detattack.data.annotations import REGION, DetectionSet, Row, TextFiles, Truth, check_count
-from detattack.data.images import check_images, find_images, name_files
-from detattack.data.subsets import Subset
+from detattack.data.annotations import REGION, DetectionSet, Row, Truth, check_count
+from detattack.data.files import Finder
+from detattack.data.images import find_images
+from detattack.data.label_files import required
+from detattack.data.selection import Selection
 from detattack.data.text import lines, number
-from detattack.errors import InputError, some
+from detattack.errors import InputError
 
 CLASSES = ["pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor"]
 _OTHERS = 11
 
 
 def read_annotation(path: Path) -> Truth:
+    """Reads one image's rows of x, y, width, height, score, category, truncation and occlusion.
+
+    Args:
+        path: the annotation file.
+    """
     rows: list[Row] = []
     for where, line in lines(path):
         cells = re.split(r"\s*[,;]\s*|\s+", line.replace('"', "").rstrip(",; \t"))
@@ -37,15 +45,32 @@ def read_annotation(path: Path) -> Truth:
     return Truth.of(rows, path)
 
 
-def load(root: Path, subset: Subset | None) -> DetectionSet:
-    images = root / "images"
-    paths = find_images(images)
-    files = {name: paths[position] for name, position in name_files(paths, images, subset).items()}
-    finder = TextFiles()
-    found = {file: finder.beside(root / "annotations" / file.relative_to(images)) for file in files.values()}
-    if missing := [file.name for file, annotation in found.items() if annotation is None]:
-        raise InputError(
-            f"{root / 'annotations'}: no annotation file for {some(missing)}; an empty file marks an empty image"
-        )
-    truths = [read_annotation(annotation) for annotation in found.values() if annotation]
-    return DetectionSet(check_images(files), list(files), CLASSES, list(range(1, _OTHERS)), truths)
+def load(root: Path, selection: Selection | None) -> DetectionSet:
+    """Reads a folder as it is downloaded.
+
+    Args:
+        root: holds `images/` and `annotations/`.
+        selection: which images to take; None takes all.
+    """
+    images, finder = root / "images", Finder()
+    files = {
+        image: finder.find(root / "annotations" / image.relative_to(images).with_suffix(".txt"))
+        for image in find_images(images)
+    }
+    return read(files, selection or Selection(), root / "annotations", images)
+
+
+def read(
+    files: Mapping[Path, Path | None], selection: Selection, source: Path, root: Path | None = None
+) -> DetectionSet:
+    """Reads images whose annotation files have been found.
+
+    Args:
+        files: each image's annotation file, if it has one.
+        selection: which images to take.
+        source: where the annotations lie, for an error.
+        root: the folder that the images' names start from; by default their common one.
+    """
+    taken = selection.take(list(files), root, {image for image, file in files.items() if file})
+    truths = [read_annotation(file) for file in required(files, taken.items, source)]
+    return DetectionSet.labelled(taken, truths, CLASSES, range(1, _OTHERS), source)

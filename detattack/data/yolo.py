@@ -1,39 +1,78 @@
-"""A YOLO data set: a data.yaml, and label files that mirror the image folders."""
+"""A YOLO data set: a YAML file that names the classes and the images, and label files that mirror the image folders."""
 
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from detattack.core.pixels import Size
-from detattack.data.annotations import DetectionSet, Row, TextFiles, Truth, check_count
-from detattack.data.images import check_images, find_images, name_files
-from detattack.data.subsets import Subset
-from detattack.data.text import lines, number, read_yaml
+from detattack.data import splits, yolo_labels
+from detattack.data.annotations import DetectionSet
+from detattack.data.class_names import unnamed
+from detattack.data.files import Finder, entries, folded
+from detattack.data.images import find_images, is_image
+from detattack.data.relocation import locate, spelled, stand_ins
+from detattack.data.selection import Selection
+from detattack.data.text import MAX_YAML_BYTES, file_size, lines, number, opening, read_json, read_yaml, word
+from detattack.data.yolo_labels import BOX, Form
 from detattack.errors import InputError, some
 
-
-def read_labels(path: Path, size: Size, classes: int) -> Truth:
-    """Rows of class, centre x, centre y, width and height, or of class and a polygon, as fractions of the image."""
-    rows: list[Row] = []
-    height, width = size
-    for where, line in lines(path):
-        label, *values = (number(cell, where) for cell in line.split())
-        if len(values) < 4 or len(values) % 2:
-            raise InputError(f"{where}: expected a class and 4 values, or a polygon; found {len(values)} values")
-        if label not in range(classes):
-            raise InputError(f"{where}: class {label:g} is not one of 0 to {classes - 1}")
-        if min(values) < -0.01 or max(values) > 1.01:
-            raise InputError(f"{where}: coordinates must be fractions of the image, from 0 to 1")
-        if len(values) == 4:
-            x, y, w, h = values[0] - values[2] / 2, values[1] - values[3] / 2, values[2], values[3]
-        else:
-            x, y = min(values[::2]), min(values[1::2])
-            w, h = max(values[::2]) - x, max(values[1::2]) - y
-        rows.append(Row(x * width, y * height, w * width, h * height, int(label)))
-        check_count(len(rows), where)
-    return Truth.of(rows, path)
+SUFFIXES = (".yaml", ".yml")
+MAX_CLASSES = 100_000
+_NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+"""Where labelImg, Label Studio, CVAT and Roboflow list the classes, one a line, when they write no YAML file."""
+_USUAL_KEYS = [re.compile(rb"\b(%s)\W?\s*:" % keys) for keys in (b"names|nc", b"train|val|valid|validation|test")]
+"""They tell a data set's YAML file from others, which need not even be valid."""
+_SETTINGS_FOLDERS = ("~/.config", "~/Library/Application Support", "~/AppData/Roaming")
 
 
-def _class_names(names: Any, path: Path) -> list[str]:
+def config_in(folder: Path) -> Path | None:
+    """The YAML file that describes a folder: the only one that names classes, or the one named as the folder is.
+
+    Args:
+        folder: a data set's.
+    """
+    listed = entries(folder) if os.access(folder, os.R_OK) else []
+    files = [file for file in listed if folded(file.suffix) in SUFFIXES and os.path.isfile(file)]
+    configs = [file for file in files if all(key.search(opening(file, MAX_YAML_BYTES)) for key in _USUAL_KEYS)]
+    if len(configs) > 1:
+        own = [file for file in configs if file.stem == Path(os.path.abspath(folder)).name]
+        if len(own) != 1:
+            raise InputError(f"{folder}: holds several YAML files ({some(configs)}); give one of them as --data")
+        return own[0]
+    return configs[0] if configs else None
+
+
+def listed_classes(files: Sequence[Path], folder: Path) -> list[str]:
+    """The class names of a set that has no YAML file.
+
+    Args:
+        files: all of the set's files.
+        folder: its folder, for an error.
+    """
+    found = {
+        tuple(word(line, where) for where, line in lines(file)) for file in files if folded(file.name) in _NAME_LISTS
+    }
+    if len(found) != 1 or () in found:
+        raise InputError(
+            f"{folder}: holds labels in YOLO's format, but no one list of their classes; give a data.yaml with `val` "
+            "and `names` as --data, and this folder as --image-root if that file lies elsewhere"
+        )
+    return list(found.pop())
+
+
+def _count(value: Any, where: str, most: int) -> int:
+    if not ((count := number(value, where)).is_integer() and 0 < count <= most):
+        raise InputError(f"{where}: must be a whole number from 1 to {most}")
+    return int(count)
+
+
+def _class_names(config: dict[str, Any], path: Path) -> list[str]:
+    names = config.get("names")
+    if not names and "nc" in config:
+        return unnamed(_count(config["nc"], f"{path}, nc", MAX_CLASSES))
     if isinstance(names, dict):
         names = {number(key, f"{path}, names"): name for key, name in names.items()}
         if set(names) != set(range(len(names))):
@@ -41,48 +80,132 @@ def _class_names(names: Any, path: Path) -> list[str]:
         names = [names[key] for key in range(len(names))]
     if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
         raise InputError(f"{path}: `names` must list the classes")
-    return names
+    return [word(name, f"{path}, names") for name in names]
 
 
-def _images(entry: str, bases: list[Path], path: Path) -> list[Path]:
-    entry = entry.replace("\\", "/")
-    # Roboflow's exports start with a `../` that is not meant.
-    places = [base / Path(spelling).expanduser() for spelling in (entry, entry.removeprefix("../")) for base in bases]
-    place = next((place for place in places if place.exists()), None)
+def _stated_form(config: dict[str, Any], path: Path) -> Form | None:
+    if shape := config.get("kpt_shape"):
+        where = f"{path}, kpt_shape"
+        if not isinstance(shape, list) or len(shape) != 2:
+            raise InputError(f"{where}: must be [keypoints, values for each]")
+        return Form(pose=BOX + _count(shape[0], where, MAX_CLASSES) * _count(shape[1], where, 3))
+    return Form(oriented=config["task"] == "obb") if config.get("task") in ("segment", "obb") else None
+
+
+def _datasets_folders(config_folder: Path) -> Iterator[Path]:
+    """Where ultralytics keeps data sets: as its settings say, or else where it puts them by default."""
+    homes = [os.environ.get("YOLO_CONFIG_DIR"), os.environ.get("XDG_CONFIG_HOME"), *_SETTINGS_FOLDERS]
+    for home in (Path(os.path.expanduser(home)) for home in homes if home):
+        with suppress(InputError, KeyError, TypeError):
+            yield spelled(read_json(home / "Ultralytics" / "settings.json")["datasets_dir"], "datasets_dir")
+    for start in (config_folder, Path()):
+        yield from (start / "datasets", start / ".." / "datasets")
+
+
+def _roots(config: dict[str, Any], path: Path) -> list[Path]:
+    """The folders that the YAML file's `path` may mean, the likeliest first."""
+    here, root = path.parent, spelled(config.get("path") or ".", f"{path}, path")
+    roots = [here / root, root]
+    if root.name == Path(os.path.abspath(here)).name:  # the file lies in the set that it describes
+        roots.append(here)
+    if root.name:
+        roots += [folder / root for folder in _datasets_folders(here)]
+        roots += [here / ".." / root, *(place for place in stand_ins(root, [here], Finder()) if place != here)]
+    return [place for place in dict.fromkeys([*roots, here]) if os.path.isdir(place)]
+
+
+def _images(entry: Path, roots: list[Path], path: Path, forced: bool) -> tuple[list[Path], list[str]]:
+    """The images of one entry of a split, and a note if they lie elsewhere than it says."""
+
+    def fits(place: Path) -> bool:
+        if place in roots and entry.name and place != entry:  # nothing of the entry is left
+            return forced and any(map(is_image, entries(place)))
+        wanted, own = splits.nearest(entry.parts), splits.nearest(Path(os.path.abspath(place)).parts)
+        return wanted is None or wanted == own or not splits.among(splits.subfolders(place))
+
+    # A path is shortened only within the set's own folders, never within the working folder.
+    own_roots = [root for root in roots if root != Path() or root == path.parent]
+    exact = [] if entry.is_absolute() and forced else [root / entry for root in roots]
+    place = next((place for place in exact if os.path.lexists(place)), None)
+    moved = place is None and entry.parts[:1] != ("..",)  # Roboflow's exports start with a `../` that is not meant
+    place = place or next(filter(fits, stand_ins(entry, own_roots, Finder(), forced=forced)), None)
     if place is None:
-        raise InputError(f"{path}: {places[0]} does not exist; correct `path`, or give --image-root")
-    if place.is_dir():
-        return find_images(place)
-    return [place.parent / line.replace("\\", "/") for _, line in lines(place)]
+        advice = (
+            f"in {roots[0]}" if forced else f"from {roots[0]}; correct `path`, or give the set's folder as --image-root"
+        )
+        raise InputError(f"{path}: cannot find {entry} {advice}")
+    notes = [f"The YAML file's {entry.name} was found as {'/'.join(place.parts[-2:])}."] * (moved and place != entry)
+    if os.path.isdir(place):
+        return find_images(place), notes
+    if is_image(place):
+        return [place], notes
+    listed = list(lines(place))
+    beside = all(line.startswith(("./", ".\\")) for _, line in listed)
+    places = [*own_roots, place.parent] if forced and not beside else [place.parent, *own_roots]
+    images, found = locate(listed, places, forced=forced)
+    return images, notes + found
 
 
-def _label_path(image: Path) -> Path:
-    parts = list(image.absolute().parts)
-    if "images" in parts[:-1]:
-        parts[len(parts) - 1 - parts[::-1].index("images", 1)] = "labels"
+def _mirrored(image: Path) -> Path:
+    """Where YOLO looks for an image's labels: in `labels` for the last `images` of its path, or else beside it."""
+    parts = list(image.absolute().with_suffix(".txt").parts)
+    for names in (("images",), ("Images", "IMAGES", "JPEGImages")):
+        if found := [i for i, part in enumerate(parts[:-1]) if part in names]:
+            parts[found[-1]] = "labels"
+            break
     return Path(*parts)
 
 
-def load(path: Path, split: str, image_root: Path | None, subset: Subset) -> DetectionSet:
+def _label_files(images: Sequence[Path]) -> dict[Path, Path | None]:
+    """For the images of one folder, the first convention that finds any labels holds for all."""
+    conventions = (
+        _mirrored,
+        lambda image: _mirrored(
+            Path(os.path.realpath(image.parent), image.name)
+        ),  # ultralytics follows a folder's link
+        lambda image: image.with_suffix(".txt"),
+        lambda image: _mirrored(Path(os.path.realpath(image))),
+    )
+    by_folder, finder = defaultdict(list), Finder()
+    for image in images:
+        by_folder[image.parent].append(image)
+    files: dict[Path, Path | None] = dict.fromkeys(images)
+    for members in by_folder.values():
+        for convention in conventions:
+            files |= {image: finder.find(convention(image)) for image in members}
+            if any(files[image] for image in members):
+                break
+        else:
+            for folder in _mirrored(members[0]).parents:
+                if not os.path.exists(folder) and os.path.islink(folder):
+                    file_size(folder)  # which names the broken link
+    return files
+
+
+def load(path: Path, split: str | None, image_root: Path | None, selection: Selection) -> DetectionSet:
+    """Reads one split of the set that a YAML file describes.
+
+    Args:
+        path: the YAML file.
+        split: one of its keys; by default `val`.
+        image_root: stands for its `path`.
+        selection: which images to take.
+    """
+    file_size(path)
     config = read_yaml(path)
-    classes = _class_names(config.get("names"), path)
-    if not config.get(split):
-        raise InputError(f"{path}: has no `{split}` entry; --split chooses another")
-    root = Path(str(config.get("path", ".")).replace("\\", "/")).expanduser()
-    bases = [image_root] if image_root else [path.parent / root, root, path.parent]
-    entries = config[split] if isinstance(config[split], list) else [config[split]]
-    paths = list(dict.fromkeys(image for entry in entries for image in _images(str(entry), bases, path)))
-    if not paths:
-        raise InputError(f"{path}: `{split}` lists no images")
-    files = {name: paths[position] for name, position in name_files(paths, subset=subset).items()}
-    items, finder = check_images(files), TextFiles()
-    labels = [finder.beside(_label_path(item.path)) for item in items]
-    if not any(labels):
-        raise InputError(f"{path}: no label files; expected {_label_path(items[0].path).with_suffix('.txt')}")
-    truths = [
-        read_labels(label, item.size, len(classes)) if label else Truth.of([], item.path)
-        for item, label in zip(items, labels)
-    ]
-    missing = [item.path.name for item, label in zip(items, labels) if label is None]
-    notes = [f"No label file, so scored as background, as YOLO does: {some(missing, 100)}."] if missing else []
-    return DetectionSet(items, list(files), classes, list(range(len(classes))), truths, notes)
+    classes = _class_names(config, path)
+    keys = [key for key, value in config.items() if value and (key == split or splits.named(key))]
+    if (key := splits.choose(split or "val", keys, path)) is None:
+        raise InputError(f"{path}: has no `{split or 'val'}` entry" + f"; --split chooses {some(keys)}" * bool(keys))
+    roots = [image_root] if image_root else _roots(config, path)
+    images, notes = [], []
+    for entry in config[key] if isinstance(config[key], list) else [config[key]]:
+        found, remarks = _images(spelled(entry, f"{path}, {key}"), roots, path, image_root is not None)
+        images += found
+        notes += remarks
+    if not images:
+        raise InputError(f"{path}: `{key}` lists no images")
+    files = _label_files(images)
+    if not any(files.values()):
+        raise InputError(f"{path}: no label files; expected {_mirrored(images[0])}")
+    return yolo_labels.read(files, classes, _stated_form(config, path), selection, path).noting(*notes)

@@ -4,15 +4,7 @@ from PIL import Image
 
 from detattack import InputError
 from detattack.data.chips import load_chips
-
-
-def phoenix(magnitude, phase, target="t72_tank"):
-    rows, columns = magnitude.shape
-    header = (
-        f"\n[PhoenixHeaderVer01.04]\nPhoenixHeaderLength= 00200\nNumberOfColumns= {columns}\nNumberOfRows= {rows}\n"
-        f"TargetType= {target}\n[EndofPhoenixHeader]\n"
-    )
-    return header.encode().ljust(200) + np.stack([magnitude, phase]).astype(">f4").tobytes()
+from tests.data.helpers import phoenix
 
 
 def test_raw_files_give_label_magnitude_and_phase(tmp_path):
@@ -42,7 +34,7 @@ def test_the_real_sets(shared):
     assert dict(zip((item.name for item in photographs.items), photographs.labels))["0c7ac4a8c9dfa802"] == "305"
 
 
-def test_fusar_style_split_is_seeded_and_four_to_one(tmp_path):
+def test_fusar_style_split_is_fixed_and_four_to_one(tmp_path):
     for number in range(20):
         path = tmp_path / ("Tanker", "Fishing")[number % 2] / f"Sub{number % 3}" / f"{number}.tiff"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,6 +47,8 @@ def test_fusar_style_split_is_seeded_and_four_to_one(tmp_path):
     assert len(names("train")) == 16
     assert not names("train") & names("test")
     assert names("test") == names("test", seed=1)
+    assert names("test") == {"Fishing/Sub0/3", "Fishing/Sub2/11", "Tanker/Sub2/2", "Tanker/Sub2/14"}
+    assert "four to one" in load_chips(tmp_path, split="TEST").remarks()[0]
     assert load_chips(tmp_path, per_class=3).labels == ["Fishing"] * 3 + ["Tanker"] * 3
 
 

@@ -1,31 +1,21 @@
 import json
+import time
 import unicodedata
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from detattack import InputError
-from detattack.data import coco, visdrone, yolo
+from detattack.data import coco, visdrone, yolo_labels
 from detattack.data.annotations import MAX_BOXES, covered
 from detattack.data.class_names import pair_up
 from detattack.data.detection_sets import load_detection_set
+from tests.data.helpers import image, write
 
 ROWS = "10,20,30,40,1,4,0,0\n50,5,8,9,1,1,0,1\n"
 BOXES = [[10, 20, 40, 60], [50, 5, 58, 14]]
-
-
-def image(path, size=(100, 80)):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size).save(path)
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 @pytest.mark.parametrize(
@@ -90,14 +80,14 @@ def test_coverage_equals_counting_pixels(boxes, regions):
 @given(st.text('0123456789,;. -e\n\r\tx"', max_size=60) | st.text(max_size=20))
 def test_any_label_text_is_read_or_refused_by_line(tmp_path_factory, text):
     path = write(tmp_path_factory.getbasetemp() / "fuzz.txt", text)
-    for read in (visdrone.read_annotation, lambda path: yolo.read_labels(path, (80, 100), 3)):
+    for read in (visdrone.read_annotation, lambda path: yolo_labels.read_labels(path, (80, 100), 3)):
         try:
             assert np.isfinite(read(path).boxes).all()
         except InputError as error:
             assert "fuzz.txt, line" in str(error)
 
 
-@given(st.lists(st.tuples(corners, st.integers(1, 10)), max_size=5))
+@given(st.lists(st.tuples(corners, st.integers(1, 10)), max_size=5, unique=True))
 def test_visdrone_and_yolo_text_give_the_same_boxes(tmp_path_factory, objects):
     folder = tmp_path_factory.getbasetemp()
     rows = "".join(f"{a},{b},{c - a},{d - b},1,{k},0,0\n" for (a, b, c, d), k in objects)
@@ -106,7 +96,7 @@ def test_visdrone_and_yolo_text_give_the_same_boxes(tmp_path_factory, objects):
     )
     for truth in (
         visdrone.read_annotation(write(folder / "v.txt", rows)),
-        yolo.read_labels(write(folder / "y.txt", shares), (40, 50), 10),
+        yolo_labels.read_labels(write(folder / "y.txt", shares), (40, 50), 10),
     ):
         assert truth.boxes == pytest.approx(np.array([box for box, _ in objects]).reshape(-1, 4))
         assert truth.labels.tolist() == [k - 1 for _, k in objects]
@@ -223,3 +213,40 @@ def test_classes_pair_by_name_and_never_by_index():
     assert pair_up(model, visdrone.CLASSES) == [([0], [0, 1]), ([1], [2]), ([2], [3]), ([3], [9])]
     assert pair_up(visdrone.CLASSES[::-1], visdrone.CLASSES) == [([9 - i], [i]) for i in range(10)]
     assert pair_up(["0", "1"], visdrone.CLASSES) == []
+
+
+@pytest.mark.parametrize(
+    ("mapping", "groups"),
+    [
+        ([("car", "van"), ("car", "Car")], [([0], [0]), ([1], [1, 2]), ([2], [3])]),
+        ([("truck", "van")], [([0], [0]), ([1], [1]), ([2], [2])]),
+        ([("car", "van"), ("truck", "truck"), ("2", "2")], [([0], [0]), ([1, 2], [2, 3])]),
+    ],
+)
+def test_a_class_map_overrides_names_and_joins_groups(mapping, groups):
+    assert pair_up(["person", "car", "truck"], ["people", "car", "van", "truck"], mapping) == groups
+
+
+def test_a_class_map_prefers_names_to_indices_and_refuses_strangers():
+    assert pair_up(["1", "0"], ["a", "b"], [("0", "a")]) == [([1], [0])]
+    for pair, kind in ((("cat", "a"), "model class 'cat'"), (("0", "2"), "data class '2'")):
+        with pytest.raises(InputError, match=kind):
+            pair_up(["1", "0"], ["a", "b"], [pair])
+
+
+def test_classes_without_names_of_their_own():
+    assert pair_up(["item"], ["car", "bus"]) == [([0], [0, 1])]
+    assert pair_up(["item"], ["car", "item"]) == [([0], [1])]
+    assert pair_up(["car", "bus"], ["class_0", "class_1"]) == [([0], [0]), ([1], [1])]
+    assert pair_up(["car", "bus", "van"], ["class_0", "class_1"]) == []
+
+
+def test_many_regions_are_quick_and_exact():
+    # 2,400 stripes, each half as wide as their spacing, cover exactly half of the first box and less of the second.
+    stripes = np.array([[i / 4, 0, i / 4 + 1 / 8, 100] for i in range(2400)] * 2)
+    boxes = np.array([[0, 0, 600, 100], [0, 0, 600, 101.0]])
+    start = time.process_time()
+    assert covered(boxes, stripes).tolist() == [True, False]
+    specks = np.random.default_rng(0).uniform(0, 600, (2000, 2))
+    assert not covered(boxes, np.c_[specks, specks + 3]).any()
+    assert time.process_time() - start < 2

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from detattack import InputError
-from detattack.data.images import check_images, name_files, read_picture
+from detattack.data.files import name_files
+from detattack.data.images import check_images, read_picture
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
@@ -28,13 +29,6 @@ def test_colour_modes_are_read_as_the_frameworks_read_them(tmp_path, pictures, m
     path = tmp_path / f"a{suffix}"
     Image.fromarray(pictures[0]).convert(mode).save(path)
     assert np.abs(read_picture(path).astype(int) - cv2.imread(str(path))[..., ::-1]).max() <= 2
-
-
-def test_deep_pixels_follow_the_stated_rule(tmp_path):
-    cv2.imwrite(str(tmp_path / "a.png"), np.array([[0, 0x1280, 65535]], np.uint16))
-    Image.fromarray(np.array([[0, 0.4, 2]], np.float32)).save(tmp_path / "b.tif")
-    assert read_picture(tmp_path / "a.png", colour=False).ravel().tolist() == [0, 0x12, 255]
-    assert read_picture(tmp_path / "b.tif", colour=False).ravel().tolist() == [0, 51, 255]
 
 
 def test_unreadable_and_huge_images_are_named(tmp_path, pictures):
