@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detattack.analysis.matching import ScoredClass
+from detattack.analysis.precision import Matches
+from detattack.core.boxes import Detections
 from detattack.core.pixels import resize, to_tensor
 from detattack.data.detection_sets import load_detection_set
 from detattack.data.images import read_picture
 from detattack.detection.adapters import load_detector
-from detattack.detection.adapters.base import Inference
-from detattack.detection.adapters.ultralytics_import import tasks
-from detattack.detection.metrics import Scored, average_precision
+from detattack.detection.adapters.base import Detector, predictions
+from detattack.detection.adapters.yolo.compat import tasks
+from detattack.settings import Model
 
 
 class Peer:
@@ -43,12 +46,13 @@ class Peer:
         torch.set_num_threads(threads)
         self.weights, self.data = weights, load_detection_set(data)
         detector = load_detector(weights, torch.device("cpu"))
+        assert isinstance(detector, Detector)
         self.layouts = [detector.layout(item.size) for item in self.data.items]
         inputs, self.labels = [], []
         for item, layout in zip(self.data.items, self.layouts):
             picture = read_picture(item.path)
             inputs.append(layout.place(to_tensor([resize(picture, layout.size)])))
-            rows = torch.from_numpy(detector.predict([picture])[0])
+            rows = torch.from_numpy(predictions(detector, [picture])[0].rows())
             rows = rows[rows[:, 4] >= 0.25]
             boxes = layout.to_network(rows[:, :4] / torch.tensor(item.size[::-1] * 2))
             self.labels.append(
@@ -81,11 +85,11 @@ class Peer:
 
     def score(self, images: np.ndarray, max_det: int = 500) -> dict[str, Any]:
         """At network size, with the attacked padding left in, which favours the peer."""
-        detector = load_detector(self.weights, torch.device("cpu"), Inference(max_det=max_det))
+        detector = load_detector(Model(self.weights, max_det=max_det), torch.device("cpu"))
         found = []
         for image, item, layout in zip(images, self.data.items, self.layouts):
-            rows = torch.from_numpy(detector.predict([np.ascontiguousarray(image)])[0])
+            rows = torch.from_numpy(predictions(detector, [np.ascontiguousarray(image)])[0].rows())
             rows[:, :4] = layout.to_fractions(rows[:, :4]).clamp(0, 1) * torch.tensor(item.size[::-1] * 2)
-            found.append(rows.numpy())
-        classes = [Scored(name, [i], [i]) for i, name in enumerate(self.data.classes)]
-        return average_precision(found, self.data.truths or [], classes)
+            found.append(Detections.of(rows))
+        classes = [ScoredClass(name, [i], [i]) for i, name in enumerate(self.data.classes)]
+        return Matches.of(found, self.data.truths or [], classes).figures()

@@ -11,7 +11,7 @@ import torch
 
 import detattack
 from benchmarks.common import arguments, classify, peak_gigabytes, row, seconds, target
-from detattack.classification.metrics import wilson_interval
+from detattack.analysis.classification import wilson_interval
 from detattack.classification.zoo import build
 from detattack.core.pixels import to_tensor
 from detattack.data.chips import load_chips

@@ -11,7 +11,7 @@ from benchmarks.common import arguments, detect, every, models, peak_gigabytes, 
 from detattack import Attacker
 from detattack.core.pixels import resize, to_tensor
 from detattack.data.images import find_images, read_picture
-from detattack.detection.adapters.ultralytics_import import tasks
+from detattack.detection.adapters.yolo.compat import tasks
 
 
 def against_art(shared: Path, data: Path, precision: str) -> None:

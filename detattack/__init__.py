@@ -3,35 +3,63 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from detattack.errors import InputError
+from detattack.errors import GateFailed, InputError
+from detattack.settings import Model
 
 if TYPE_CHECKING:
     from detattack.api import attack_classifier, attack_detector, demo, evaluate, train_classifier
     from detattack.attacker import Attacker
     from detattack.classification.classifier import Classifier, Preprocessing
+    from detattack.core.boxes import Detections
+    from detattack.detection.adapters.base import Candidates, Detector, Layout, Predictor
+    from detattack.detection.adapters.contract import check_detector
+    from detattack.detection.adapters.wrapped import wrap_module, wrap_predictor
+    from detattack.reports.stored import load_run
 
 __version__ = "0.1.0"
 __all__ = [
     "Attacker",
+    "Candidates",
     "Classifier",
+    "Detections",
+    "Detector",
+    "GateFailed",
     "InputError",
+    "Layout",
+    "Model",
+    "Predictor",
     "Preprocessing",
     "attack_classifier",
     "attack_detector",
+    "check_detector",
     "demo",
     "evaluate",
+    "load_run",
     "train_classifier",
+    "wrap_module",
+    "wrap_predictor",
 ]
 
 _HOMES = {
-    "Attacker": "attacker",
-    "Classifier": "classification.classifier",
-    "Preprocessing": "classification.classifier",
+    "api": ("attack_classifier", "attack_detector", "demo", "evaluate", "train_classifier"),
+    "attacker": ("Attacker",),
+    "classification.classifier": ("Classifier", "Preprocessing"),
+    "core.boxes": ("Detections",),
+    "detection.adapters.base": ("Candidates", "Detector", "Layout", "Predictor"),
+    "detection.adapters.contract": ("check_detector",),
+    "detection.adapters.wrapped": ("wrap_module", "wrap_predictor"),
+    "reports.stored": ("load_run",),
 }
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` does not wait for torch."""
-    if name not in __all__:
-        raise AttributeError(f"module 'detattack' has no attribute {name!r}")
-    return getattr(import_module(f"detattack.{_HOMES.get(name, 'api')}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"detattack.{home}"), name)
+    raise AttributeError(f"module 'detattack' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """The public names, for `help` and for an editor's completion."""
+    return [*__all__, "__version__"]

@@ -1,8 +1,8 @@
-"""The Python face. Every keyword is a command-line option, with underscores for hyphens."""
+"""The commands as functions. Every keyword is a command-line option, with underscores for hyphens."""
 
+import json
 import tempfile
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,107 +10,168 @@ from typing import Any
 import numpy as np
 import torch
 
+from detattack import resolving
+from detattack.analysis.classification import ClassificationScorer
+from detattack.analysis.detection import DetectionScorer
+from detattack.analysis.scorer import Scorer
+from detattack.analysis.worst_case import Analysis
 from detattack.classification import zoo
 from detattack.classification.attacks import DEFAULT as DEFAULT_FOR_CLASSIFIERS
-from detattack.classification.training import train
+from detattack.classification.classifier import Classifier
+from detattack.classification.training import USUAL_BATCH, train
 from detattack.data import demo as scenes
-from detattack.data.chips import USUAL_SIDE, load_chips
+from detattack.data.chips import USUAL_SIDE
+from detattack.detection.adapters import family
 from detattack.detection.attacks import DEFAULT as DEFAULT_FOR_DETECTORS
-from detattack.errors import InputError
-from detattack.options import Options
-from detattack.runs.classification_task import ClassificationTask
+from detattack.errors import GateFailed, InputError
+from detattack.options import Options, documented
+from detattack.reports.gate import gate
+from detattack.reports.report import About, ReportWriter
+from detattack.reports.stored import load_run
+from detattack.runs.classification_task import ClassificationTask, read_chips
+from detattack.runs.condition import SAVED, slug
 from detattack.runs.detection_task import DetectionTask
-from detattack.runs.folder import default_root, write_atomically
+from detattack.runs.folder import write_atomically
 from detattack.runs.ranks import Ranks
 from detattack.runs.run import run
 from detattack.runtime import choose_device, cpu_threads
+from detattack.settings import Model
 
 Report = dict[str, Any]
 
-
-def _run(kind: type[DetectionTask | ClassificationTask], options: Options, notes: tuple[str, ...] = ()) -> Report:
-    options.require("model", "data")
-    started, ranks = time.perf_counter(), Ranks.from_environment()
-    with cpu_threads(options.threads), torch.inference_mode(False):
-        task = kind(options, choose_device(options.device, ranks.local))
-        task.notes += notes
-        return run(task, ranks, started)
+_DEMO_SCENES = 24
+_DEMO_NOTE = "The demo's scenes are synthetic and its detector is a toy: these figures say nothing about real models."
 
 
-def _options(command: str, given: Mapping[str, Any], attack: str) -> Options:
-    options = Options.of(command, given)
-    return replace(options, attack=options.attack or (attack,))
-
-
+@documented("det")
 def attack_detector(model: Any = None, data: str | Path | None = None, **options: Any) -> Report:
     """Attack a detector on a data set, write the run folder, and return the content of its report.json.
 
-    `model` is a checkpoint, a `YOLO` object, a YOLOv5 module or an mmdet model, or a list of them. It is not changed.
+    `model` may also be a live model, a `Model`, a `Predictor` or a list of them. It is copied, and not changed.
     """
-    checked = _options("det", {"model": model, "data": data, **options}, DEFAULT_FOR_DETECTORS)
-    for source in (*checked.model, *checked.victim):
-        if isinstance(source, str) and zoo.is_classifier(source):
-            raise InputError(f"{source}: is a classifier; attack it with `detattack cls`")
-    return _run(DetectionTask, checked)
+    return execute("det", Options.of("det", {"model": model, "data": data, **options}))
 
 
+@documented("cls")
 def attack_classifier(model: Any = None, data: str | Path | None = None, **options: Any) -> Report:
-    """The same for a classifier: a checkpoint, a `timm/` name, a `Classifier`, or an `nn.Module` on [0, 1] images."""
-    return _run(ClassificationTask, _options("cls", {"model": model, "data": data, **options}, DEFAULT_FOR_CLASSIFIERS))
+    """Attack a classifier on a data set, write the run folder, and return the content of its report.json.
+
+    `model` may also be a `Classifier`, or an `nn.Module` that maps images in [0, 1] to logits. It is not changed.
+    """
+    return execute("cls", Options.of("cls", {"model": model, "data": data, **options}))
 
 
+@documented("eval")
 def evaluate(
     model: Any = None, data: str | Path | None = None, images: str | Path | None = None, **options: Any
 ) -> Report:
-    """Score any model, of either kind, on the images that a run saved."""
-    checked = Options.of("eval", {"model": model, "data": data, "images": images, **options})
-    checked.require("model", "data", "images")
-    command = "cls" if zoo.is_classifier(checked.model[0]) else "det"
-    Options.of(command, options)  # refuses the other kind's options
-    return _run(ClassificationTask if command == "cls" else DetectionTask, checked)
+    """Score a detector or a classifier on the images that a run saved, and return the new report.json's content."""
+    return execute("eval", Options.of("eval", {"model": model, "data": data, "images": images, **options}))
 
 
+@documented("demo")
 def demo(**options: Any) -> Report:
-    """Attack the embedded detector on generated scenes, with no network."""
-    checked = _options("demo", options, "vanishing")
-    note = "The demo's scenes are synthetic and its detector is a toy: these figures say nothing about real models."
-    out = checked.out or default_root("demo", {name: str(value) for name, value in options.items()})
-    with tempfile.TemporaryDirectory(prefix="detattack-demo-") as folder:
-        data = scenes.write_scenes(Path(folder), checked.limit or 24)
-        return _run(DetectionTask, replace(checked, model=(str(scenes.DETECTOR),), data=data, out=out), (note,))
+    """Attack the embedded detector on generated scenes, with no network, and return the content of report.json."""
+    return execute("demo", Options.of("demo", options))
 
 
+@documented("train-cls")
 def train_classifier(data: str | Path | None = None, **options: Any) -> Report:
-    """Train an architecture of the zoo on chips and write its checkpoint. Returns its path and held-out accuracy."""
-    checked = Options.of("train-cls", {"data": data, **options})
-    checked.require("data")
-    assert checked.data is not None
-    out = checked.out or Path(f"{checked.arch}.pt")
+    """Train an architecture of the zoo on chips. Returns `out`, `classes`, `held_out_accuracy` and `seconds`."""
+    return execute("train-cls", Options.of("train-cls", {"data": data, **options}))
+
+
+def execute(command: str, options: Options) -> Report:
+    """Carry out a command whose options are parsed already. The functions above and the command line both end here."""
+    with cpu_threads(options.threads), torch.inference_mode(False):
+        if command == "train-cls":
+            return _train_classifier(options)
+        if command != "demo":
+            options.require("model", "data", *(["images"] if command == "eval" else []))
+            return _run(command, options)
+        with tempfile.TemporaryDirectory(prefix="detattack-demo-") as folder:
+            data = scenes.write_scenes(Path(folder), options.limit or _DEMO_SCENES)
+            attack = options.attack or ("vanishing",)
+            return _run(command, replace(options, model=(Model(str(scenes.DETECTOR)),), data=data, attack=attack))
+
+
+def _is_classifier(model: Model) -> bool:
+    """A file says what it is. A live module is a classifier unless a detector's loader recognises it."""
+    if isinstance(model.source, str):
+        return zoo.names_classifier(model.source)
+    return isinstance(model.source, Classifier) or (isinstance(model.source, torch.nn.Module) and not family(model))
+
+
+def _run(command: str, options: Options) -> Report:
+    started, ranks = time.perf_counter(), Ranks.from_environment()
+    device, models = choose_device(options.device, ranks.local), resolving.built([*options.model, *options.victim])
+    chips = command == "cls" or (command == "eval" and _is_classifier(models[0]))
+    if command == "eval":
+        options.refuse_others("cls" if chips else "det", but=("images",))
+    else:
+        usual = DEFAULT_FOR_CLASSIFIERS if chips else DEFAULT_FOR_DETECTORS
+        options = replace(options, attack=options.attack or (usual,))
+    task: ClassificationTask | DetectionTask
+    scorers: dict[int, Scorer]
+    if chips:
+        settings = resolving.run_settings(options, resolving.classifier_models(options, models), chips=True)
+        task = ClassificationTask(settings, device)
+        scorer = ClassificationScorer([item.name for item in task.items], task.labels, task.classes)
+        scorers, used = dict.fromkeys(task.victims, scorer), {victim: {"imgsz": task.crop} for victim in task.victims}
+    else:
+        if wrong := [model.source for model in models if isinstance(model.source, str) and _is_classifier(model)]:
+            raise InputError(f"{wrong[0]}: is a classifier; attack it with `detattack cls`")
+        settings = resolving.run_settings(options, resolving.detector_models(options, models), chips=False)
+        task = DetectionTask(settings, device)
+        scorers = {
+            i: DetectionScorer(task.data, task.detectors[i].names, task.class_groups(i), settings.scoring, i)
+            for i in task.victims
+        }
+        used = {i: json.loads(json.dumps(dict(task.detectors[i].settings), default=str)) for i in task.victims}
+    task.notes += [_DEMO_NOTE] if command == "demo" else []
+    name = command if command == "demo" else slug("+".join(options.attack) or SAVED)
+    with run(task, ranks, name) as finished:
+        about = About(
+            image_names=[item.name for item in task.items],
+            picture=task.picture,
+            model_names=task.names,
+            settings=options.plain("det" if command == "demo" else command) | {"device": str(device)},
+            model_settings=used,
+            notes=task.notes,
+            started=started,
+            fail_under=options.fail_under,
+        )
+        if ranks.count == 1 or not (finished.folder.root / "report.json").exists():  # one rank writes it for all
+            ReportWriter(finished, Analysis(finished.ledger, scorers), about).write()
+        report = load_run(finished.folder.root)
+    if options.fail_under is not None and not (verdict := gate(report, options.fail_under))["passed"]:
+        raise GateFailed(verdict["reason"], report)
+    return report
+
+
+def _train_classifier(options: Options) -> Report:
+    options.require("data")
+    out = options.out or Path(f"{options.arch}.pt")
     if out.exists():
         raise InputError(f"{out}: exists already; choose another --out or remove it")
-    chips = load_chips(checked.data, split=checked.split, per_class=checked.per_class, seed=checked.seed)
-    chips = chips.cropped(checked.imgsz or USUAL_SIDE)
+    chips = read_chips(resolving.data_settings(options, chips=True)).cropped(options.imgsz or USUAL_SIDE)
     if len(chips.classes) < 2:
-        raise InputError(f"{checked.data}: has one class only ({chips.classes[0]}); a classifier needs two")
+        raise InputError(f"{options.data}: has one class only ({chips.classes[0]}); a classifier needs two")
     scratch = out.with_name(f".{out.name}.part")
     write_atomically(scratch, [], scratch)  # fails now, not after the training, if `out` cannot be written
     started = time.perf_counter()
-    with cpu_threads(checked.threads):
-        trained = train(
-            checked.arch,
-            torch.from_numpy(np.stack([chips.picture(item) for item in chips.items])).permute(0, 3, 1, 2),
-            torch.tensor([chips.classes.index(label) for label in chips.labels]),
-            len(chips.classes),
-            epochs=checked.epochs,
-            batch=checked.batch or 32,
-            seed=checked.seed,
-            device=choose_device(checked.device),
-            progress=not checked.quiet,
-        )
-    write_atomically(out, [zoo.serialise(trained.network, checked.arch, chips.classes, trained.preprocessing)], scratch)
-    return {
-        "out": str(out),
-        "classes": chips.classes,
-        "held_out_accuracy": trained.accuracy,
-        "seconds": time.perf_counter() - started,
-    }
+    trained = train(
+        options.arch,
+        torch.from_numpy(np.stack([chips.picture(item) for item in chips.items])).permute(0, 3, 1, 2),
+        torch.tensor([chips.classes.index(label) for label in chips.labels]),
+        len(chips.classes),
+        epochs=options.epochs,
+        batch=options.batch or USUAL_BATCH,
+        seed=options.seed,
+        device=choose_device(options.device),
+        progress=not options.quiet,
+    )
+    content = zoo.serialise(trained.network, options.arch, chips.classes, trained.preprocessing)
+    write_atomically(out, [content], scratch)
+    seconds = time.perf_counter() - started
+    return {"out": str(out), "classes": chips.classes, "held_out_accuracy": trained.accuracy, "seconds": seconds}

@@ -1,152 +1,129 @@
-"""Attacking batches in memory, with no data set or run folder: for notebooks, the hooks and the trainers."""
+"""Attacking pictures in memory, with no data set or run folder."""
 
-from collections.abc import Callable, Iterable, Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from detattack.core.attack import resolve
-from detattack.core.loop import gradients_on
-from detattack.core.pixels import Picture, same_size_batches
-from detattack.core.randomness import Randomness
+from detattack import resolving
+from detattack.core.boxes import Detections
+from detattack.core.defences import load_defence
+from detattack.core.pixels import Picture, same_size_batches, to_tensor
+from detattack.detection import defended, perturb
 from detattack.detection.adapters import load_detector
-from detattack.detection.adapters.base import Detections, Detector, Inference, Layout
-from detattack.detection.attacks import ATTACKS, DEFAULT, USUAL_EPS
-from detattack.detection.canvas import Canvas
-from detattack.detection.job import DetectionJob, check
-from detattack.detection.surrogate import Surrogate, as_fractions
 from detattack.errors import InputError
-from detattack.options import Options
+from detattack.options import Options, documented
 from detattack.runtime import choose_device, cpu_threads
-
-
-class Chosen:
-    """One detector attack at one budget, checked when it is chosen."""
-
-    def __init__(self, given: dict[str, Any]) -> None:
-        options = Options.of("hook", given)
-        self.options = options = replace(options, attack=options.attack or (DEFAULT,))
-        if len(options.attack) > 1 or len(options.eps) > 1:
-            raise InputError("give one attack and one eps here; several need a run (attack_detector)")
-        self.name = options.attack[0]
-        if self.name == "auto" or resolve(ATTACKS, self.name).fit:
-            raise InputError(f"{self.name} works on a whole data set, so it needs a run (attack_detector)")
-        self.attack = resolve(ATTACKS, self.name)
-        options.refuse_unread(self.attack.reads)
-        self.budget = self.attack.budget(options.norm, next(iter(options.eps), None), USUAL_EPS)
-        self.recipe = self.attack.recipe.overridden(options.steps, options.step_size)
-
-    def check(self, detector: Detector) -> None:
-        check(self.name, self.attack, detector, self.options)
-
-    @gradients_on()
-    def on_inputs(
-        self,
-        detector: Detector,
-        inputs: Tensor,
-        objects: Sequence[Tensor],
-        mask: Tensor,
-        names: Iterable[object],
-    ) -> tuple[Tensor, dict[str, list]]:
-        """Attack a batch that a framework has resized and padded already. `objects` are in its pixels."""
-        size = inputs.shape[2], inputs.shape[3]
-        clean = inputs.clone(memory_format=torch.channels_last)
-        rng = Randomness.seeded(self.options.seed, names)
-
-        def find() -> list[Tensor]:
-            return [as_fractions(rows, size, clean.device) for rows in objects]
-
-        surrogate = Surrogate(detector, Layout(size, size), clean, find, self.options, rng)
-        job = DetectionJob(
-            clean=clean,
-            budget=self.budget,
-            recipe=self.recipe,
-            rng=rng,
-            mask=mask,
-            surrogates=[surrogate],
-            options=self.options,
-        )
-        result = self.attack.run(job)
-        return result.images, result.notes
-
-
-class Hardening:
-    """Adversarial training's attack, which aims at the labels, and its choice of images."""
-
-    def __init__(self, ratio: float, given: dict[str, Any]) -> None:
-        if not 0 < ratio <= 1:
-            raise InputError(f"ratio {ratio} must be above 0 and at most 1")
-        self._ratio = ratio
-        usual = {"eps": 2 / 255} if given.get("norm", "linf") == "linf" else {}
-        self.chosen = Chosen(usual | ({} if given.get("attack") == "noise" else {"steps": 2}) | given)
-
-    def pick(self, size: int, iteration: int) -> list[int]:
-        """Evenly spread over successive batches, so that the share holds for batches of one too."""
-        start = iteration * size
-        return [i for i in range(size) if int((start + i + 1) * self._ratio) > int((start + i) * self._ratio)]
 
 
 class Attacker:
     """A detector and an attack, for pictures in memory: (height, width, 3) uint8 RGB arrays of any sizes.
 
-    `model` is anything that `attack_detector` takes. It is copied once, so later changes to it are not seen.
+    Attributes:
+        detector: the adapter of the model, or of the first model of an ensemble.
     """
 
-    def __init__(self, model: Any, *, config: Any = None, model_code: Any = None, **options: Any) -> None:
-        self._chosen = Chosen(options)
-        self._options = self._chosen.options
-        if self._options.ground_truth:
-            raise InputError("ground_truth needs labels, so it needs a run (attack_detector)")
-        files = Options.of("det", {"model": model, "config": config, "model_code": model_code})
-        files.require("model")
-        if len(files.model) > 1:
-            raise InputError("give one model here; an ensemble needs a run (attack_detector)")
-        self.detector = load_detector(
-            files.model[0],
-            choose_device(self._options.device),
-            Inference.of(self._options),
-            config=next(iter(files.config), None),
-            model_code=files.model_code,
-        )
-        self._chosen.check(self.detector)
+    @documented("attacker")
+    def __init__(self, model: Any, **options: Any) -> None:
+        """`model` is anything that `attack_detector` takes. It is copied once, so later changes to it are not seen."""
+        self._options = given = Options.of("attacker", {"model": model, **options})
+        given.require("model")
+        if isinstance(given.masks, Path):
+            raise InputError("a folder of masks needs a run (attack_detector); here, pass masks with the pictures")
+        self._plan, device = resolving.single_plan(given), choose_device(given.device)
+        models = resolving.detector_models(given, resolving.built(given.model))
+        self._detectors = [load_detector(each, device) for each in models]
+        self.detector = self._detectors[0]
+        self._defence_pending = bool(given.defence)
+        if given.attack or self.detector.capabilities:  # a model that only predicts may be here for `predict` alone
+            self._check()
+
+    def _check(self) -> None:
+        for detector in self._detectors:
+            perturb.check(self._plan, detector)
 
     @property
     def names(self) -> list[str]:
+        """The model's classes, in the order of its labels."""
         return self.detector.names
 
-    def predict(self, pictures: Sequence[Picture]) -> list[Detections]:
-        """For each picture, rows of x1, y1, x2, y2, score and class, down to the lowest scores."""
-        return self._in_batches(pictures, lambda batch, positions: self.detector.predict(batch))
+    def detect(self, pictures: Sequence[Picture], names: Sequence[str] | None = None) -> list[Detections]:
+        """Each picture's detections, best first and down to the lowest scores, behind the defence if there is one.
 
-    def __call__(self, pictures: Sequence[Picture], masks: Sequence[np.ndarray] | None = None) -> list[Picture]:
-        """The attacked pictures. Pixels change only where a picture's boolean (height, width) mask is set."""
-        chosen, detector = self._chosen, self.detector
-        if masks is not None and [mask.shape for mask in masks] != [picture.shape[:2] for picture in pictures]:
+        Args:
+            pictures: the pictures.
+            names: one for each picture, as for a call. They matter only behind a random defence.
+        """
+
+        def work(batch: list[Picture], batch_names: list[str], positions: list[int]) -> list[Detections]:
+            return defended.predict(self.detector, batch, self._plan.defence, self._options.seed, batch_names)
+
+        return self._in_batches(pictures, names, work)
+
+    def predict(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
+        """The same as `detect`, as rows of x1, y1, x2, y2, score and class.
+
+        Args:
+            pictures: the pictures.
+        """
+        return [found.rows() for found in self.detect(pictures)]
+
+    def __call__(
+        self, pictures: Sequence[Picture], masks: Sequence[np.ndarray] | None = None, names: Sequence[str] | None = None
+    ) -> list[Picture]:
+        """The attacked pictures.
+
+        Args:
+            pictures: the clean pictures. They are not changed.
+            masks: for each picture, (height, width) and true where pixels may change.
+            names: one for each picture. With the seed, it decides the picture's random draws, as in a run. By default
+                it is a hash of the picture, so its place in the list does not matter.
+        """
+        self._check()
+        allowed = None if masks is None else [np.asarray(mask) for mask in masks]
+        if allowed is not None and [mask.shape for mask in allowed] != [np.shape(each)[:2] for each in pictures]:
             raise InputError("give one (height, width) mask for each picture")
+        idle: list[bool] = []
 
-        def attack(batch: list[Picture], positions: list[int]) -> list[Picture]:
-            canvas = Canvas(batch, [detector], chosen.budget, native=chosen.attack.native_size or masks is not None)
+        def work(batch: list[Picture], batch_names: list[str], positions: list[int]) -> list[Picture]:
+            chosen = None if allowed is None else [allowed[i] for i in positions]
+            given = perturb.Batch(pictures=batch, names=batch_names, masks=chosen)
+            attacked, records = perturb.perturb(self._plan, self._detectors, given)
+            idle.extend(record["idle"] for record in records)
+            return attacked
 
-            def find() -> list[Tensor]:
-                return [as_fractions(rows, canvas.original, detector.device) for rows in detector.predict(batch)]
+        attacked = self._in_batches(pictures, names, work)
+        if all(idle):
+            open_pictures = [each for i, each in enumerate(pictures) if allowed is None or allowed[i].any()]
+            if any(perturb.has_targets(self._plan, self.detector, found) for found in self.detect(open_pictures)):
+                self._plan.require_effect(idle)
+        return attacked
 
-            rng = Randomness.seeded(self._options.seed, positions)
-            job = DetectionJob.on(canvas, [(detector, find)], chosen.budget, chosen.recipe, self._options, rng)
-            if masks is not None:
-                job.mask = torch.from_numpy(np.stack([masks[i] for i in positions]) != 0)[:, None].to(detector.device)
-            return canvas.restored(chosen.attack.run(job).images)
-
-        return self._in_batches(pictures, attack)
-
-    @gradients_on()
-    def _in_batches(self, pictures: Sequence[Picture], work: Callable[[list[Picture], list[int]], list]) -> list:
-        if not all(isinstance(p, np.ndarray) and p.dtype == np.uint8 and p.shape[2:] == (3,) for p in pictures):
+    def _in_batches(
+        self,
+        pictures: Sequence[Picture],
+        names: Sequence[str] | None,
+        work: Callable[[list[Picture], list[str], list[int]], list],
+    ) -> list:
+        if not all(
+            isinstance(p, np.ndarray) and p.dtype == np.uint8 and p.shape[2:] == (3,) and p.size for p in pictures
+        ):
             raise InputError("expected a list of (height, width, 3) uint8 RGB arrays")
+        if names is None:
+            names = [
+                hashlib.sha1(np.ascontiguousarray(each).data, usedforsecurity=False).hexdigest() for each in pictures
+            ]
+        if len(names) != len(pictures):
+            raise InputError("give one name for each picture")
         results: dict[int, Any] = {}
         with cpu_threads(self._options.threads):
+            if self._defence_pending and len(pictures):  # a user's own defence is tried on a real picture
+                defence = load_defence(self._options.defence[0], to_tensor(pictures[:1], self.detector.device))
+                self._plan, self._defence_pending = replace(self._plan, defence=defence), False
             for positions in same_size_batches([picture.shape[:2] for picture in pictures], self.detector.usual_batch):
-                results.update(zip(positions, work([pictures[i] for i in positions], positions)))
+                batch = [pictures[i] for i in positions]
+                results.update(zip(positions, work(batch, [names[i] for i in positions], positions)))
         return [results[position] for position in range(len(pictures))]

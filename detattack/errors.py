@@ -1,11 +1,25 @@
-"""The one exception for a mistake in the user's input, and helpers for its messages."""
+"""The exceptions that users catch, and helpers for their messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class InputError(ValueError):
     """A file, model or option that cannot be used. The message is one line that names the cause."""
+
+
+class GateFailed(Exception):
+    """An attacked figure is under `fail_under`. The run is finished and stored, and `report` is its report."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def flag(name: str) -> str:
+    """An option's name as the command line spells it."""
+    return "--" + name.replace("_", "-")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
@@ -28,6 +42,6 @@ def first_line(error: BaseException) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """torch and OpenCV each say it in their own way."""
+    """Whether `error` says that memory ran out. torch and OpenCV each say it in their own way."""
     signs = ("can't allocate memory", "out of memory", "bad_alloc", "Insufficient memory")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

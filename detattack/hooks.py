@@ -1,99 +1,71 @@
-"""The mmdetection face: hooks in mmengine's registry. Importing this module also lets mmdet run on mmcv-lite."""
+"""Hooks in mmengine's registry. Importing this module also lets mmdet run on mmcv-lite."""
 
-import copy
+import os
+import time
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
-from torch import Tensor
 
-from detattack.attacker import Chosen, Hardening
+from detattack.analysis.outcomes import Tally, success_rates
+from detattack.core.boxes import Detections, as_xywh
 from detattack.core.modules import borrowed, frozen_copy
-from detattack.core.pixels import Size, same_size_batches
-from detattack.data.class_names import find_class, position
-from detattack.detection.adapters import mmengine_files
-from detattack.detection.adapters.base import Inference
-from detattack.detection.adapters.mmdet_base import MMDetector, as_rows, content_size
-from detattack.detection.adapters.mmdet_loading import adapt
-from detattack.detection.outcomes import Tally, success_rates
+from detattack.core.pixels import Picture
+from detattack.data.annotations import Row, Truth
+from detattack.data.counterparts import files_by_name
+from detattack.data.images import folded, name_files
+from detattack.detection import defended, perturb
+from detattack.detection.adapters.mmdet import checkpoints
+from detattack.detection.adapters.mmdet.base import MMDetector, as_detections, content_size
+from detattack.detection.adapters.mmdet.batches import (
+    Frame,
+    FramePredictor,
+    labels_need_scaling,
+    pipeline_of,
+    run_model,
+)
+from detattack.detection.adapters.mmdet.evaluators import second_evaluator, with_zeros
+from detattack.detection.adapters.mmdet.loading import adapt
+from detattack.detection.adapters.mmdet.normalisation import PipelineScale
+from detattack.detection.masks import read_mask
+from detattack.detection.targets import attacked_labels, target_label, target_name
 from detattack.errors import InputError
+from detattack.hook_output import Entry, HookOutput, free_folder
+from detattack.in_loop import Hardening, LoopAttack
+from detattack.options import Options, documented
+from detattack.settings import Model
 
 # isort: split
 from mmengine import dist
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper, revert_sync_batchnorm
+from mmengine.model import BaseTTAModel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-_AP_KEYS = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
-
 
 def _network(runner: Runner) -> Any:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model
+    network = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    if isinstance(network, BaseTTAModel):
+        raise InputError("AttackHook does not support test-time augmentation; leave out --tta")
+    return network
 
 
 def _class_names(loader: Any) -> list[str]:
     return list(loader.dataset.metainfo["classes"])
 
 
-def _unpadded(image: Tensor, sample: Any) -> Tensor:
-    """A mask of what lies inside the resized picture. What lies outside it is padding only if it is of one colour."""
-    height, width = content_size(sample)
-    mask = torch.zeros_like(image[:1], dtype=torch.bool)
-    mask[:, :height, :width] = True
-    return mask if ((image == image[:, -1:, -1:]) | mask).all() else torch.ones_like(mask)
+def _frames(batch: dict[str, Any], scale: PipelineScale) -> list[Frame]:
+    return [Frame(output, sample, scale) for output, sample in zip(batch["inputs"], batch["data_samples"])]
 
 
-def _scaled(rows: Tensor, sample: Any) -> Tensor:
-    """From the original picture's pixels to the batch's."""
-    return rows * rows.new_tensor([*sample.get("scale_factor", (1, 1))[:2]] * 2 + [1, 1])
-
-
-def _attack_batch(
-    chosen: Chosen, detector: MMDetector, batch: dict[str, Any], objects: Sequence[Tensor], names: Sequence[object]
-) -> list[dict[str, Any]]:
-    """Replace the batch's BGR images with attacked ones, in place, and return each image's notes."""
-    images, samples = list(batch["inputs"]), batch["data_samples"]
-    notes: list[dict[str, Any]] = [{} for _ in images]
-    sizes: list[Size] = [tuple(image.shape[1:]) for image in images]
-    for rows in same_size_batches(sizes, lambda size: len(images)):
-        clean = torch.stack([images[i] for i in rows]).to(detector.device).flip(1)
-        # A pipeline may leave fractions of a level, or values out of range. Only the change is ours.
-        levels = clean.float().round().clamp(0, 255)
-        mask = torch.stack([_unpadded(image, samples[i]) for image, i in zip(clean, rows)])
-        attacked, found = chosen.on_inputs(
-            detector, levels / 255, [objects[i] for i in rows], mask, [names[i] for i in rows]
-        )
-        for row, (i, image) in enumerate(zip(rows, (clean + ((attacked * 255).round() - levels)).flip(1))):
-            batch["inputs"][i] = image.to(images[i]).contiguous()
-            notes[i] = {key: values[row] for key, values in found.items()}
-    return notes
-
-
-def _annotates_after_resizing(dataset: Any) -> bool:
-    """Test pipelines load their boxes after `Resize`, so those boxes are still in the original's pixels."""
-    while not hasattr(dataset, "pipeline"):
-        dataset = dataset.dataset if hasattr(dataset, "dataset") else dataset.datasets[0]
-    steps = [type(step).__name__ for step in dataset.pipeline.transforms]
-    loads = [i for i, name in enumerate(steps) if "Annotations" in name]
-    if not loads:
-        raise InputError("ground_truth=True needs LoadAnnotations in the test pipeline")
-    resizes = [i for i, name in enumerate(steps) if "Resize" in name]
-    if resizes and resizes[0] < loads[0] < resizes[-1]:
-        raise InputError(
-            "ground_truth=True needs LoadAnnotations before every resize of the pipeline, or after them all"
-        )
-    return bool(resizes) and loads[0] > resizes[-1]
-
-
-def _with_zeros(metrics: dict[str, Any], evaluator: Any) -> dict[str, Any]:
-    """CocoMetric reports nothing at all when there are no detections. That is an AP of 0."""
-    for metric in evaluator.metrics:
-        if hasattr(metric, "_coco_api") and "bbox" in metric.metrics:
-            for key in metric.metric_items or _AP_KEYS:
-                metrics.setdefault(f"{metric.prefix}/bbox_{key}", 0.0)
-    return metrics
+def _show(batch: dict[str, Any], frames: Sequence[Frame], pictures: Sequence[Picture]) -> None:
+    """Put `pictures` in the batch, in place."""
+    for i, (frame, picture) in enumerate(zip(frames, pictures)):
+        batch["inputs"][i] = frame.showing(picture)
 
 
 @HOOKS.register_module()
@@ -102,26 +74,25 @@ class AttackHook(Hook):
 
     The usual metrics are then those under attack, and `clean/` ones are added. During training it is the other
     way round: the usual metrics stay clean, so `save_best` keeps its meaning, and `adv/` ones are added.
-    The keywords are the command's options: attack, eps, steps, target, classes, ground_truth, and so on.
     """
 
     # Before the hooks that record and log metrics. The model is copied on the first batch, after EMA's swap.
     priority = "HIGHEST"
 
+    @documented("hook")
     def __init__(self, **options: Any) -> None:
-        if foreign := {"imgsz", "iou", "max_det", "multi_label", "device", "threads"} & set(options):
-            raise InputError(f"AttackHook does not take {foreign.pop()}: the config and the runner decide that")
-        self._chosen = Chosen(options)
+        """The config and the runner decide how the model predicts, and where it runs."""
+        self._options = Options.of("hook", options)
+        self._attack = LoopAttack(self._options)
         self._training = self._trained = self._loaded = False
         self._misfit: InputError | None = None
         self._detector: MMDetector | None = None
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._loaded, self._misfit = True, None
+        network = frozen_copy(_network(runner), torch.device("cpu"))
         try:
-            mmengine_files.load_weights(
-                frozen_copy(_network(runner), torch.device("cpu")), checkpoint, "the checkpoint"
-            )
+            checkpoints.load_weights(network, checkpoint, "the checkpoint")
         except InputError as error:
             self._misfit = error  # usual when fine-tuning, and an error only if these weights are then attacked
 
@@ -138,102 +109,183 @@ class AttackHook(Hook):
         self._begin(runner, runner.test_loop)
 
     def _begin(self, runner: Runner, loop: Any) -> None:
+        _network(runner)
         if not self._trained and self._misfit:
             raise self._misfit
         if not self._trained and not self._loaded:
             runner.logger.warning("AttackHook: no checkpoint was loaded; the model's present weights are attacked")
-        options, self._loop, self._detector = self._chosen.options, loop, None
-        self._second = copy.deepcopy(loop.evaluator)
-        self._names = _class_names(loop.dataloader)
-        self._rescale = options.ground_truth and _annotates_after_resizing(loop.dataloader.dataset)
-        self._wanted = [find_class(name, self._names) for name in options.classes] or range(len(self._names))
-        self._counts: list[Counter[str]] = []
+        options, self._loop, self._detector = self._options, loop, None
+        self._tag = "adv" if self._training else "clean"
+        self._second = second_evaluator(loop.evaluator, self._tag)
+        self._classes, self._pipeline = _class_names(loop.dataloader), pipeline_of(loop.dataloader.dataset)
+        self._scales_labels = labels_need_scaling(self._pipeline)
+        if options.ground_truth and self._scales_labels is None:
+            raise InputError(
+                "ground_truth=True needs LoadAnnotations before every resize of the pipeline, or after all"
+            )
+        self._results: list[tuple[Counter[str], bool | None, Entry | None]] = []
+        self._masks = files_by_name(options.masks) if isinstance(options.masks, Path) else None
+        self._names = _image_names(loop.dataloader.dataset)
+        self._output = None
+        if options.out:
+            place = options.out / f"iter-{runner.iter}" if self._training else options.out
+            chosen = [free_folder(place, numbered=self._training)]
+            dist.broadcast_object_list(chosen)  # no rank writes before it has heard from the first
+            self._output = HookOutput(*chosen[0], runner.rank)
 
     def _before_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, mode: str = "train") -> None:
         if mode == "train":
             return
-        options = self._chosen.options
+        self._frames = frames = _frames(data_batch, PipelineScale.of(self._pipeline))
+        pictures = [frame.picture for frame in frames]
         if self._detector is None:
             network = _network(runner)
             own = revert_sync_batchnorm(frozen_copy(network, next(network.parameters()).device)).eval()
-            self._detector = adapt(own, self._names, None, Inference.of(options))
-            self._chosen.check(self._detector)
-        self._clean = self._predict(runner, data_batch)
-        samples = data_batch["data_samples"]
-        if options.ground_truth:
-            objects = [
-                _scaled(as_rows(s.gt_instances), s) if self._rescale else as_rows(s.gt_instances) for s in samples
-            ]
-        else:
-            objects = [_scaled(as_rows(result.pred_instances), result) for result in self._clean]
-        attacked = {**data_batch, "inputs": list(data_batch["inputs"])} if self._training else data_batch
-        names = [sample.get("img_id", sample.get("img_path")) for sample in samples]
-        self._notes = _attack_batch(self._chosen, self._detector, attacked, objects, names)
-        self._shapes = [image.shape[1:] for image in attacked["inputs"]]
-        other = self._predict(runner, attacked) if self._training else self._clean
-        self._second.process(data_samples=other, data_batch=attacked)
-        self._attacked = other if self._training else None
+            self._detector = adapt(own, self._classes, self._pipeline, Model(own, precision=self._options.precision))
+            self._attack.start(self._detector, pictures[0])
+        self._clean = self._predict(runner, pictures)
+        found = [frame.resized(result.pred_instances) for frame, result in zip(frames, self._clean)]
+        self._objects = [self._labels(frame) for frame in frames] if self._options.ground_truth else found
+        start, masks, names = time.perf_counter(), list(map(self._mask, frames)), list(map(self._name, frames))
+        self._pictures, self._records = self._attack(self._detector, pictures, self._objects, masks, names)
+        self._seconds = (time.perf_counter() - start) / len(frames)
+        # The loop scores the clean side in training and the attacked one otherwise. We score the other side.
+        defence = self._attack.plan.defence
+        self._attacked = self._predict(runner, self._pictures) if self._training or defence else None
+        self._second.process(data_samples=self._attacked if self._training else self._clean, data_batch=data_batch)
+        if not self._training:
+            _show(data_batch, frames, self._pictures)
+        if defence:
+            _answer_once(runner.model, f"{mode}_step", self._clean if self._training else self._attacked)
 
-    @staticmethod
-    def _predict(runner: Runner, batch: dict[str, Any]) -> list:
-        # Predictions are written into the samples, and the runner's own pass must not overwrite these.
-        return runner.model.test_step({**batch, "data_samples": [sample.clone() for sample in batch["data_samples"]]})
+    def _name(self, frame: Frame) -> str:
+        return self._names.get(frame.sample.get("img_path"), frame.name)
+
+    def _predict(self, runner: Runner, pictures: Sequence[Picture]) -> list:
+        """The runner's model on pictures that stand for the batch's, behind the defence if there is one."""
+        if (defence := self._attack.plan.defence) is None:
+            return run_model(runner.model, self._frames, pictures)
+        results = []
+        for frame, picture in zip(self._frames, pictures):
+            model = FramePredictor(runner.model, self._classes, frame)
+            (found,) = defended.predict(model, [picture], defence, self._options.seed, [self._name(frame)])
+            results.append(frame.as_result(found))
+        return results
+
+    def _labels(self, frame: Frame, key: str = "gt_instances") -> Detections:
+        instances = frame.sample.get(key)
+        return frame.resized(instances) if self._scales_labels else as_detections(instances)
+
+    def _mask(self, frame: Frame) -> np.ndarray:
+        allowed = frame.unpadded
+        if self._masks is not None:
+            if (path := self._masks.get(folded(self._name(frame)))) is None:
+                raise InputError(f"{self._options.masks}: has no image for {self._name(frame)}")
+            if (drawn := read_mask(path)).shape != tuple(frame.sample.ori_shape):
+                raise InputError(f"{path}: does not have the size of its image")
+            height, width = content_size(frame.sample)
+            resized = cv2.resize(drawn.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+            allowed[:height, :width] &= resized > 0
+        return allowed
 
     def _after_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None, mode: str = "train"
     ) -> None:
         if mode == "train":
             return
-        options = self._chosen.options
-        label = position(options.target, self._names) if options.target else None
-        for before, after, notes, shape in zip(self._clean, self._attacked or outputs, self._notes, self._shapes):
-            tally = Tally(self._names, self._wanted, options.conf)
+        assert self._detector is not None
+        plan, classes = self._attack.plan, self._classes
+        for i, (frame, record) in enumerate(zip(self._frames, self._records)):
             clean, attacked = (
-                _scaled(as_rows(result.pred_instances), result).cpu().numpy() for result in (before, after)
+                frame.resized(side[i].pred_instances) for side in (self._clean, self._attacked or outputs)
             )
-            tally.add(clean, attacked, tuple(shape), notes["assigned"][0] if "assigned" in notes else label)
-            self._counts.append(tally.total())
+            tally = Tally(classes, attacked_labels(plan.settings.classes, classes), plan.settings.conf)
+            meant = record["assigned"][0] if "assigned" in record else target_label(target_name(plan), classes)
+            tally.add(clean, attacked, frame.picture.shape[:2], meant)
+            aimed = perturb.has_targets(plan, self._detector, self._objects[i])
+            entry = None
+            if self._output:
+                record |= self._output.save(self._name(frame), frame.picture, self._pictures[i])
+                size, truth = frame.picture.shape[:2], self._truth(frame)
+                entry = Entry(self._name(frame), size, truth, clean, attacked, record, self._seconds)
+            self._results.append((tally.total(), record["idle"] if aimed else None, entry))
+
+    def _truth(self, frame: Frame) -> Truth | None:
+        if self._scales_labels is None:
+            return None
+        rows = []
+        for key in (key for key in ("gt_instances", "ignored_instances") if "bboxes" in frame.sample.get(key, ())):
+            found = self._labels(frame, key)
+            for box, label in zip(as_xywh(found.boxes).tolist(), found.labels.tolist()):
+                rows.append(Row(box[0], box[1], box[2], box[3], label, crowd=key == "ignored_instances"))
+        return Truth.of(rows, frame.name)
 
     def after_val_epoch(self, runner: Runner, metrics: dict[str, Any] | None = None) -> None:
         assert metrics is not None
-        size, prefix = len(self._loop.dataloader.dataset), "adv" if self._training else "clean"
-        _with_zeros(metrics, self._loop.evaluator)
-        second = _with_zeros(self._second.evaluate(size), self._second)
+        size, plan = len(self._loop.dataloader.dataset), self._attack.plan
+        with_zeros(metrics, self._loop.evaluator)
+        second = with_zeros(self._second.evaluate(size), self._second)
+        metrics.update({f"{self._tag}/{key}": value for key, value in second.items()})
         # Gathered as the metrics are, which drops the images that pad the last rank's share.
-        counts = dist.collect_results(self._counts, size, "cpu")
-        rates = [success_rates(sum(counts, Counter()))[self._chosen.attack.goal] if dist.is_main_process() else None]
-        dist.broadcast_object_list(rates)
-        metrics.update({f"{prefix}/{key}": value for key, value in second.items()})
-        if rates[0] is not None:
-            metrics["adv/asr"] = rates[0]
+        gathered = dist.collect_results(self._results, size, "cpu")
+        shared: list[Any] = [None, None]
+        if dist.is_main_process():
+            counts, idle, entries = zip(*gathered)
+            shared = [success_rates(sum(counts, Counter()))[plan.attack.goal], [i for i in idle if i is not None]]
+        dist.broadcast_object_list(shared)
+        rate, idle = shared
+        plan.require_effect(idle)
+        if rate is not None:
+            metrics["adv/asr"] = rate
+        if self._output and dist.is_main_process():
+            self._output.report(entries, plan, self._options, type(_network(runner)).__name__, self._classes)
         self._detector = None
 
     after_test_epoch = after_val_epoch
 
 
+def _image_names(dataset: Any) -> dict[str, str]:
+    """For each image's path, the name that a run on the same images would give it."""
+    paths = list(dict.fromkeys(dataset.get_data_info(i).get("img_path") for i in range(len(dataset))))
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        return {}
+    return {paths[position]: name for name, position in name_files([Path(path) for path in paths]).items()}
+
+
+def _answer_once(model: Any, method: str, outputs: Any) -> None:
+    """Make the loop's next call of `method` return `outputs`, which a defence has moved or voted on."""
+
+    def answer(batch: Any) -> Any:
+        del vars(model)[method]
+        return outputs
+
+    vars(model)[method] = answer
+
+
 @HOOKS.register_module()
 class AdversarialTrainingHook(Hook):
-    """Replace a share (`ratio`) of each training batch with images attacked under the current weights.
+    """Replace a share of each training batch with images that are attacked under the current weights.
 
     The attack runs in evaluation mode with frozen weights, so BatchNorm statistics and the optimiser see only the
-    training step. The other keywords are the command's options; the defaults are eps=2/255 and steps=2.
+    training step.
     """
 
+    @documented("training")
     def __init__(self, ratio: float = 0.5, **options: Any) -> None:
+        """`ratio` is the share of the images that are attacked. The defaults here are eps=2/255 and steps=2."""
         self._hardening = Hardening(ratio, options)
 
     def before_train(self, runner: Runner) -> None:
-        names = _class_names(runner.train_dataloader)
-        self._detector = adapt(_network(runner), names, None, Inference(), shared=True)
-        self._hardening.chosen.check(self._detector)
+        network, self._pipeline = _network(runner), pipeline_of(runner.train_dataloader.dataset)
+        self._detector = adapt(
+            network, _class_names(runner.train_dataloader), self._pipeline, Model(network), shared=True
+        )
+        perturb.check(self._hardening.plan, self._detector)
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        rows = self._hardening.pick(len(data_batch["inputs"]), runner.iter)
-        part = {key: [data_batch[key][i] for i in rows] for key in ("inputs", "data_samples")}
-        objects = [as_rows(sample.gt_instances) for sample in part["data_samples"]]
+        frames = _frames(data_batch, PipelineScale.of(self._pipeline))
+        pictures, masks = [frame.picture for frame in frames], [frame.unpadded for frame in frames]
+        objects = [as_detections(frame.sample.gt_instances) for frame in frames]
         with borrowed(self._detector.model):
-            _attack_batch(
-                self._hardening.chosen, self._detector, part, objects, [(runner.iter, runner.rank, i) for i in rows]
-            )
-        for i, image in zip(rows, part["inputs"]):
-            data_batch["inputs"][i] = image
+            shown = self._hardening.harden(self._detector, pictures, objects, masks, runner.iter, runner.rank)
+        _show(data_batch, frames, shown)

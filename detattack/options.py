@@ -1,100 +1,84 @@
-"""Every option, once: the command line, YAML files and Python all arrive here. Imports nothing heavy."""
+"""Every option, once: the command line, YAML files and Python all arrive here. Only the entry points read them."""
 
-import math
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from detattack.errors import InputError, unknown
+from detattack import parsers
+from detattack.errors import InputError, flag, unknown
+from detattack.parsers import Parser, Several, fraction, one_of, path, share, switch, whole
+from detattack.settings import USUAL_CONFIDENCE, Model
 
-Parser = Callable[[Any], Any]
+F = TypeVar("F", bound=Callable)
 
-
-def fraction(value: Any) -> float:
-    """A number that is not negative, as 0.03 or 8/255."""
-    top, slash, bottom = str(float(value) if hasattr(value, "__float__") else value).partition("/")
-    try:
-        result = float(top) / float(bottom if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise ValueError("is not a number such as 0.03 or 8/255") from None
-    if not 0 <= result < math.inf:
-        raise ValueError("must be finite and not negative")
-    return result
-
-
-def share(value: Any) -> float:
-    if (result := fraction(value)) > 1:
-        raise ValueError("must be a fraction between 0 and 1")
-    return result
-
-
-def whole(least: int, most: int = 2**31 - 1) -> Parser:
-    def parse(value: Any) -> int:
-        if not re.fullmatch(r"\d+", str(value).strip()) or not least <= int(value) <= most:
-            raise ValueError(f"must be a whole number from {least} to {most}")
-        return int(value)
-
-    return parse
-
-
-def one_of(*choices: str) -> Parser:
-    def parse(value: Any) -> str:
-        if str(value).lower() not in choices:
-            raise ValueError(f"must be one of {', '.join(choices)}")
-        return str(value).lower()
-
-    return parse
-
-
-def switch(value: Any) -> bool:
-    return one_of("true", "yes", "on", "false", "no", "off")(value) in ("true", "yes", "on")
-
-
-def path(value: Any) -> Path:
-    return Path(value).expanduser()
-
-
-def file_or_object(value: Any) -> Any:
-    return str(path(value)) if isinstance(value, str | Path) else value
-
-
-@dataclass(frozen=True)
-class Several:
-    """An option that may repeat or be a list; with `commas`, also `a,b`."""
-
-    parse: Parser
-    commas: bool = True
-
-    def __call__(self, value: Any) -> tuple:
-        parts = []
-        for entry in value if isinstance(value, list | tuple) else [value]:
-            parts += [part.strip() for part in entry.split(",")] if self.commas and isinstance(entry, str) else [entry]
-        parsed = [self.parse(part) for part in parts]
-        return tuple(dict.fromkeys(parsed) if self.commas else parsed)
+MODEL_SETTINGS = tuple(setting.name for setting in fields(Model) if setting.name not in ("source", "name"))
+"""The options that each model may also have for itself."""
 
 
 def _option(default: Any, parse: Parser, commands: str, text: str) -> Any:
     return field(default=default, metadata={"parse": parse, "commands": commands.split(), "help": text})
 
 
-# A command is `det`, `cls`, `eval`, `train-cls` or `demo`; `hook` stands for the hooks and `perturb`.
+def _model(value: Any) -> Model:
+    """A `Model`, a mapping of its fields, or the source of one. Its settings are read as the options are."""
+    given = dict(
+        vars(value) if isinstance(value, Model) else value if isinstance(value, Mapping) else {"source": value}
+    )
+    if isinstance(value, Mapping) and "source" not in given:
+        raise InputError("a model that is given as a mapping needs a `source`; a state dict is not a model")
+    source, name, own = given.pop("source"), given.pop("name", None), {}
+    for key, setting in given.items():
+        if (known := str(key).replace("-", "_")) not in MODEL_SETTINGS:
+            raise unknown("model setting", str(key), ["source", "name", *MODEL_SETTINGS])
+        if setting is not None:
+            own[known] = _parsed(known, path if known == "config" else _FIELDS[known].metadata["parse"], setting)
+    source = str(path(source)) if isinstance(source, os.PathLike) else source
+    return Model(os.path.expanduser(source) if isinstance(source, str) else source, name=name and str(name), **own)
+
+
+def _parsed(name: str, parse: Parser, value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise InputError(f"{flag(name)} has no value")
+    try:
+        return parse(value)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        shown = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        raise InputError(f"{flag(name)} {shown:.80} {error}") from error
+
+
+# Where an option applies. Besides the commands, there are `attacker`, AttackHook (`hook`) and `training`.
 _RUNS = "det cls eval"
-_ATTACKS = "det cls demo hook"
-_SOURCES = Several(file_or_object, commas=False)
+_IN_MEMORY = "attacker hook training"
+_ATTACKS = f"det cls demo {_IN_MEMORY}"
+_DETECTOR_ATTACKS = f"det {_IN_MEMORY}"
+_DETECTORS = "det eval attacker"
+_MODELS = Several(_model, commas=False)
+_NORM = one_of("linf", "l2", spellings={"inf": "linf", "l_inf": "linf", "2": "l2", "2.0": "l2"})
+_PRECISION = one_of(
+    "auto",
+    "float32",
+    "bfloat16",
+    spellings={"torch.float32": "float32", "fp32": "float32", "torch.bfloat16": "bfloat16", "bf16": "bfloat16"},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """None or empty means the default of the attack, model or data."""
+    """The options of one call, checked and typed. None or empty means the default of the attack, model or data."""
 
-    model: tuple[Any, ...] = _option((), _SOURCES, _RUNS, "a checkpoint or a name to download; repeat for an ensemble")
-    config: tuple[Path, ...] = _option(
-        (), Several(path, commas=False), "det eval", "an mmdet config, one for each .pth file, in order"
+    model: tuple[Model, ...] = _option(
+        (), _MODELS, f"{_RUNS} attacker", "a checkpoint, a name to download, or FILE.py:NAME; repeat for an ensemble"
     )
-    model_code: Path | None = _option(None, path, "det eval", "the source folder of a YOLOv5 fork; its code is run")
-    victim: tuple[Any, ...] = _option((), _SOURCES, "det cls", "score on this model instead of --model; may repeat")
+    config: tuple[Path, ...] = _option(
+        (), Several(path, commas=False), _DETECTORS, "an mmdet config, which is run; one for each .pth file, in order"
+    )
+    model_code: Path | None = _option(None, path, _DETECTORS, "the source folder of a YOLO fork; its code is run")
+    victim: tuple[Model, ...] = _option((), _MODELS, "det cls", "score on this model instead of --model; may repeat")
     surrogates: tuple[str, ...] = _option(
         ("ensemble",),
         Several(one_of("ensemble", "each", "leave-one-out")),
@@ -102,115 +86,131 @@ class Options:
         "how to use several models: ensemble (default), each, leave-one-out",
     )
     data: Path | None = _option(
-        None, path, f"{_RUNS} train-cls", "the data set: a folder, COCO .json, data.yaml or label .csv"
+        None, path, f"{_RUNS} train-cls", "the data set: a folder, COCO .json, data.yaml, video or label .csv"
     )
-    split: str | None = _option(None, str, f"{_RUNS} train-cls", "a data.yaml's entry (default val), or a subfolder")
+    split: str | None = _option(None, str, f"{_RUNS} train-cls", "the part of the data to use, such as val or test")
     image_root: Path | None = _option(None, path, "det eval", "where a COCO file's or data.yaml's image paths start")
     images: Path | None = _option(None, path, "eval", "the images/ folder of a finished run")
-    limit: int | None = _option(None, whole(1), f"{_RUNS} demo", "only the first N images by name")
+    limit: int | None = _option(
+        None, whole(1), f"{_RUNS} demo", "only the first N images by name; chips are taken from every class"
+    )
+    sample: int | None = _option(None, whole(1), _RUNS, "only N images, drawn by --seed")
     per_class: int | None = _option(None, whole(1), "cls eval train-cls", "only N chips of each class, evenly spread")
+    every: int | None = _option(None, whole(1), "det eval", "every Nth frame of a video")
+    full_scale: float | None = _option(
+        None, parsers.positive, f"{_RUNS} train-cls", "the value that means white in 16-bit or float images"
+    )
+    class_map: tuple[tuple[str, str], ...] = _option(
+        (), parsers.class_pairs, _RUNS, "MODEL_CLASS=DATA_CLASS,... for classes whose names differ"
+    )
     out: Path | None = _option(
-        None, path, f"{_RUNS} demo train-cls", "where to write (default: a new name under runs/)"
+        None, path, f"{_RUNS} demo train-cls hook", "where to write (default: a new name under runs/; a hook: nowhere)"
     )
 
     attack: tuple[str, ...] = _option(
-        (),
-        Several(lambda name: str(name).lower()),
-        _ATTACKS,
-        "see `detattack list`; parts combine with +, and a,b runs both",
+        (), Several(parsers.lower_case), _ATTACKS, "see `detattack list`; parts combine with +, and a,b runs both"
     )
     eps: tuple[float, ...] = _option(
         (), Several(fraction), _ATTACKS, "the budget as a fraction of full scale, 8/255 or 0.03; a,b runs both"
     )
-    norm: str = _option("linf", one_of("linf", "l2"), _ATTACKS, "linf (default) or l2")
+    norm: str = _option("linf", _NORM, _ATTACKS, "linf (default) or l2")
     steps: int | None = _option(None, whole(1), _ATTACKS, "gradient steps (default 10; training steps for a generator)")
     step_size: float | None = _option(
-        None, fraction, "det cls hook", "a constant step, in place of the attack's schedule"
+        None, fraction, f"cls {_DETECTOR_ATTACKS}", "a constant step, in place of the attack's schedule"
     )
-    target: str | None = _option(None, str, _ATTACKS, "a class, most-likely or least-likely; for classifiers also all")
-    classes: tuple[str, ...] = _option((), Several(str), "det eval hook", "attack only these classes")
+    target: str | None = _option(
+        None, parsers.text, _ATTACKS, "a class, most-likely or least-likely; for classifiers also all"
+    )
+    classes: tuple[str, ...] = _option(
+        (), Several(parsers.text), f"eval {_DETECTOR_ATTACKS}", "attack only these classes"
+    )
     loss: tuple[str, ...] = _option(
         (),
         Several(one_of("box", "objectness", "class")),
-        "det hook",
+        _DETECTOR_ATTACKS,
         "use only these native loss parts: box, objectness, class",
     )
-    ground_truth: bool = _option(False, switch, "det hook", "aim at the labels, not at the model's clean detections")
+    ground_truth: bool = _option(
+        False, switch, "det hook training", "aim at the labels, not at the model's clean detections"
+    )
+    masks: str | Path | None = _option(
+        None,
+        parsers.mask_source,
+        _DETECTOR_ATTACKS,
+        "where pixels may change: objects, background, or a folder with a mask for each image",
+    )
     queries: int | None = _option(None, whole(1), "cls", "the query budget of a black-box attack (default 2000)")
     energy: float | None = _option(
         None, fraction, "cls", "interference: the cap, as a share of the chip's energy (default 0.25)"
     )
     pixels: int | None = _option(
-        None, whole(1), "det cls", "the most pixels that a sparse attack may change (default 2%)"
+        None, whole(1), f"cls {_DETECTOR_ATTACKS}", "the most pixels that a sparse attack may change (default 2%)"
     )
     fit_data: Path | None = _option(
-        None, path, "det cls", "images to fit a generator or universal perturbation on (default --data)"
+        None, path, "det cls", "other images, to fit a generator or universal perturbation on"
     )
     defence: tuple[Any, ...] = _option(
         (),
         Several(lambda value: value),
-        _RUNS,
-        "see `detattack list`; chain with +; or your own module as file.py:name",
+        f"{_RUNS} {_IN_MEMORY}",
+        "see `detattack list`; chain with +; or your own as FILE.py:NAME, which is run",
     )
 
-    conf: float = _option(0.25, share, "det eval hook", "the confidence for targets and ASR (default 0.25)")
+    conf: float = _option(
+        USUAL_CONFIDENCE, share, f"eval {_DETECTOR_ATTACKS}", "the confidence for targets and ASR (default 0.25)"
+    )
     imgsz: int | None = _option(
-        None, whole(8, 8192), f"{_RUNS} train-cls hook", "a YOLO's long side, or the chips' centre crop (default 128)"
+        None,
+        whole(8, 8192),
+        f"{_RUNS} train-cls attacker",
+        "a YOLO's long side (default: its training size), or the chips' centre crop (default 128)",
     )
-    iou: float | None = _option(None, share, "det eval hook", "the NMS threshold (default 0.7; mmdet: the config's)")
+    iou: float | None = _option(None, share, _DETECTORS, "the NMS threshold (default 0.7, or the model's own)")
     max_det: int | None = _option(
-        None, whole(1, 30_000), "det eval hook", "detections for each image (default 500; mmdet: the config's)"
+        None, whole(1, 30_000), _DETECTORS, "detections for each image (default 500, or the model's own)"
     )
-    multi_label: bool = _option(
-        False, switch, "det eval hook", "let one YOLO box have several classes, as ultralytics' val does"
+    multi_label: bool = _option(False, switch, _DETECTORS, "let one YOLO box have several classes")
+    like_val: bool = _option(False, switch, _DETECTORS, "predict as ultralytics' val does, not as its predict does")
+    head: str | None = _option(
+        None,
+        one_of("one-to-many", "one-to-one", spellings={"nms": "one-to-many", "nms-free": "one-to-one"}),
+        _DETECTORS,
+        "of YOLOv10 and YOLO26: one-to-many (with NMS) or one-to-one (NMS-free)",
     )
+    tile: int | None = _option(
+        None, whole(32, 8192), _DETECTORS, "predict on tiles of this side and on the whole frame, as SAHI does"
+    )
+    tile_overlap: float | None = _option(None, share, _DETECTORS, "the share by which tiles overlap (default 0.2)")
     protocol: str = _option(
         "coco", one_of("coco", "visdrone"), "det eval", "how AP is computed: coco (default) or visdrone"
     )
     fail_under: float | None = _option(
-        None, share, _RUNS, "exit with status 1 if an attacked AP50 or accuracy is below this"
+        None, share, _RUNS, "fail (status 1, or GateFailed) if an attacked AP50 or accuracy is below this"
     )
 
-    arch: str = _option(
-        "aconvnet", lambda name: str(name).lower(), "train-cls", "see `detattack list` (default aconvnet)"
-    )
+    arch: str = _option("aconvnet", parsers.lower_case, "train-cls", "see `detattack list` (default aconvnet)")
     epochs: int | None = _option(None, whole(1), "train-cls", "default 25 to 100, by architecture")
 
-    seed: int = _option(0, whole(0), f"{_RUNS} train-cls demo hook", "default 0")
+    seed: int = _option(0, whole(0), f"{_ATTACKS} eval train-cls", "decides every random draw (default 0)")
     device: str | None = _option(
-        None, str, f"{_RUNS} train-cls demo hook", "cpu, cuda or cuda:N (default: CUDA when present)"
+        None, parsers.text, f"{_RUNS} train-cls demo attacker", "cpu, cuda or cuda:N (default: CUDA when present)"
     )
-    precision: str = _option(
-        "auto",
-        one_of("auto", "float32", "bfloat16"),
-        "det hook",
-        "of the gradients: auto (default), float32 or bfloat16",
+    precision: str | None = _option(
+        None, _PRECISION, _DETECTOR_ATTACKS, "of the gradients: auto (default), float32 or bfloat16"
     )
     batch: int | None = _option(None, whole(1), f"{_RUNS} train-cls", "images at a time (default: by their size)")
-    threads: int | None = _option(None, whole(1, 4096), f"{_RUNS} train-cls hook", "torch's CPU threads")
+    threads: int | None = _option(None, whole(1, 4096), f"{_RUNS} train-cls attacker", "torch's CPU threads")
     quiet: bool = _option(False, switch, f"{_RUNS} train-cls demo", "no progress bar")
 
     @classmethod
     def of(cls, command: str, given: Mapping[str, Any]) -> "Options":
-        """Check and convert what the user gave, typed or as text."""
-        known = {option.name: option for option in fields(cls) if command in option.metadata["commands"]}
-        parsed = {}
-        for key, value in given.items():
-            name = key.replace("-", "_").replace("defense", "defence")
-            if name not in known:
-                raise unknown("option", key, known)
-            if isinstance(value, str) and not value.strip():
-                raise InputError(f"{flag(name)} has no value")
-            if value is not None:
-                try:
-                    parsed[name] = known[name].metadata["parse"](value)
-                except (TypeError, ValueError) as error:
-                    raise InputError(f"{flag(name)} {_shown(value)} {error}") from error
-        options = cls(**parsed)
-        options._check_budget()
+        """Check and convert what the user gave for `command`, typed or as text."""
+        options = cls(**parse_options(command, given))
+        options.check_budget()
         return options
 
-    def _check_budget(self) -> None:
+    def check_budget(self) -> None:
+        """Refuse an L∞ budget in grey levels, or one that no saved image could hold."""
         if self.norm != "linf":
             return
         for name, value in [*(("eps", eps) for eps in self.eps), ("step_size", self.step_size or 0)]:
@@ -223,23 +223,62 @@ class Options:
                 )
 
     def require(self, *names: str) -> None:
+        """Refuse options in which one of `names` is missing."""
         if missing := [flag(name) for name in names if not getattr(self, name)]:
             raise InputError(f"{' and '.join(missing)} must be given")
 
-    def refuse_unread(self, read: Iterable[str]) -> None:
-        """An option that no chosen attack reads is a mistake, and is not passed over."""
-        for name in sorted(ATTACK_SETTINGS - set(read)):
-            if getattr(self, name) not in (None, (), False):
-                raise InputError(f"{flag(name)} has no effect on {', '.join(self.attack) or 'the default attack'}")
+    def refuse_others(self, command: str, but: Sequence[str] = ()) -> None:
+        """Refuse any option that was given and that `command` does not take, except those in `but`."""
+        for name, option in _FIELDS.items():
+            if name not in (*options_of(command), *but) and getattr(self, name) != option.default:
+                raise InputError(f"{flag(name)} has no effect on a {'classifier' if command == 'cls' else 'detector'}")
+
+    def plain(self, command: str) -> dict[str, Any]:
+        """The options of `command` as JSON values, for a report."""
+        values = {name: _plain(getattr(self, name)) for name in options_of(command)}
+        return values | ({"precision": self.precision or "auto"} if "precision" in values else {})
 
 
-FILE_OPTIONS = {"model", "victim", "config", "model_code", "data", "image_root", "images", "fit_data", "defence"}
-ATTACK_SETTINGS = {"steps", "step_size", "target", "loss", "ground_truth", "queries", "energy", "pixels", "fit_data"}
+_FIELDS = {option.name: option for option in fields(Options)}
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def options_of(command: str) -> dict[str, Field]:
+    """By name, the options that `command` takes."""
+    return {name: option for name, option in _FIELDS.items() if command in option.metadata["commands"]}
 
 
-def _shown(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+def parse_options(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The typed value of each option that was given for `command`, by its name in `Options`."""
+    known, parsed = options_of(command), {}
+    for key, value in given.items():
+        if (name := key.replace("-", "_").replace("defense", "defence")) not in known:
+            if name in _FIELDS:
+                raise InputError(f"the option {key} does not apply here; it is for {_places(_FIELDS[name])}")
+            raise unknown("option", key, known)
+        if value is not None:
+            parsed[name] = _parsed(name, known[name].metadata["parse"], value)
+    return parsed
+
+
+def _places(option: Field) -> str:
+    titles = {"attacker": "Attacker", "hook": "AttackHook", "training": "adversarial training"}
+    return ", ".join(titles.get(command, command) for command in option.metadata["commands"])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, Path | Model):
+        return str(value) if isinstance(value, Path) else _plain(value.source)
+    return value if value is None or isinstance(value, int | float | str) else type(value).__name__
+
+
+def documented(command: str) -> Callable[[F], F]:
+    """A decorator that ends a function's docstring with the options of `command`, so that `help` lists them."""
+
+    def decorate(function: F) -> F:
+        lines = [f"    {name}: {option.metadata['help']}." for name, option in options_of(command).items()]
+        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Args:", *lines])
+        return function
+
+    return decorate

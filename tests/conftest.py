@@ -12,6 +12,7 @@ import detattack
 from detattack.core.pixels import to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
+from detattack.detection.adapters.base import predictions
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -108,6 +109,10 @@ def saved_images(folder):
 
 def change(before, after):
     return np.abs(after.astype(int) - before)
+
+
+def rows_of(detector, picture):
+    return predictions(detector, [picture])[0].rows()
 
 
 def calm(model, inputs):

@@ -6,8 +6,9 @@ import pytest
 
 from detattack.cli import main
 from detattack.cli.arguments import parse
-from detattack.core.attack import resolve
+from detattack.core.attack import refuse_unread, resolve
 from detattack.data import demo
+from detattack.resolving import attack_settings
 from tests.conftest import ROOT
 
 
@@ -90,9 +91,9 @@ def test_the_papers_presets_name_real_attacks(preset):
     from detattack.options import Options
 
     command, table = ("det", DETECTOR_ATTACKS) if "`det`" in preset.read_text() else ("cls", CLASSIFIER_ATTACKS)
-    options = Options.of(*parse([command, "--config", str(preset)]))
+    options = Options(**parse([command, "--config", str(preset)])[1])
     assert options.attack
-    options.refuse_unread(setting for name in options.attack for setting in resolve(table, name).reads)
+    refuse_unread(attack_settings(options), options.attack, [resolve(table, name) for name in options.attack])
 
 
 @pytest.mark.parametrize("tool", ["attack_det", "attack_cls", "train_cls", "evaluate"])

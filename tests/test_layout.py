@@ -1,21 +1,78 @@
-import re
+"""The layers of the package, read from its imports, those inside functions included."""
+
+import ast
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+
+import pytest
 
 from tests.conftest import ROOT
 
+LEAVES = {"errors", "settings"}
 BELOW = {
+    "errors": set(),
+    "settings": set(),
+    "runtime": set(),
     "core": set(),
     "data": {"core"},
     "detection": {"core", "data"},
     "classification": {"core", "data"},
-    "runs": {"core", "data", "detection", "classification"},
+    "runs": {"core", "data", "detection", "classification", "runtime"},
+    "analysis": {"core", "data", "detection", "runs"},
+    "reports": {"core", "data", "runs", "analysis"},
+}
+FRAMEWORKS = {"ultralytics", "mmdet", "mmengine", "mmcv", "transformers", "onnxruntime"}
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_bytes())
+    for path in (ROOT / "detattack").rglob("*.py")
 }
 
 
-def test_imports_run_one_way():
-    for package, allowed in BELOW.items():
-        for path in (ROOT / "detattack" / package).rglob("*.py"):
-            source = path.read_text(encoding="utf-8")
-            assert set(re.findall(r"from detattack\.(\w+)", source)) <= {package, "errors", "options", *allowed}, path
-            assert "adapters" in path.parts or not re.search(r"(from|import) (ultralytics|mmdet|mmengine)\b", source), (
-                path
-            )
+def imported_by(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in SOURCES else node.module
+
+
+IMPORTS = {name: set(imported_by(tree)) for name, tree in SOURCES.items() if name != "detattack"}
+OURS = {name: {other for other in imports if other.startswith("detattack.")} for name, imports in IMPORTS.items()}
+
+
+def test_imports_run_downwards_so_only_entry_points_see_the_flat_options():
+    for name, imports in OURS.items():
+        if (layer := name.split(".")[1]) in BELOW:
+            assert {other.split(".")[1] for other in imports} <= {layer, *LEAVES, *BELOW[layer]}, name
+
+
+def test_no_imports_run_in_a_circle():
+    assert len(list(TopologicalSorter(OURS).static_order())) >= len(OURS)
+
+
+def test_an_adapter_knows_no_attack_and_an_objective_no_framework():
+    for name, imports in IMPORTS.items():
+        if name.startswith("detattack.detection.adapters"):
+            assert all(".adapters" in other for other in imports if other.startswith("detattack.detection")), name
+        elif name.split(".")[1] in BELOW:
+            assert not {other.partition(".")[0] for other in imports} & FRAMEWORKS, name
+
+
+def test_analysis_and_reports_reach_no_model():
+    for name in (name for name in OURS if name.split(".")[1] in ("analysis", "reports")):
+        reached, pending = set(), [name]
+        while pending:
+            pending += (new := OURS[pending.pop()] - reached)
+            reached |= new
+        assert not [other for other in reached if ".adapters" in other or other.endswith((".zoo", "task"))], name
+
+
+@pytest.mark.parametrize("framework", ["yolo", "mmdet"])
+def test_a_user_of_one_framework_imports_no_other(framework):
+    own = {"yolo": {"ultralytics"}, "mmdet": {"mmdet", "mmengine", "mmcv"}}[framework]
+    script = f"import sys, detattack.api, detattack.detection.adapters.{framework}.loading; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
+    assert set(loaded) & FRAMEWORKS == own

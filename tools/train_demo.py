@@ -10,7 +10,7 @@ from tqdm import trange
 
 from detattack.core.pixels import resize, to_tensor
 from detattack.data import demo
-from detattack.detection.adapters.ultralytics_import import loss, tasks
+from detattack.detection.adapters.yolo.compat import loss, tasks
 
 IMGSZ = 320
 ARCHITECTURE = {

@@ -17,6 +17,8 @@ from detattack.errors import InputError
 
 PATCH_SCALE = 0.25
 """The patch's diameter, as a share of the chip's side."""
+_CLASSES_FOR_RATIO_LOSS = 3
+"""AutoAttack's second member divides by the gap between the first and the third logit."""
 
 
 class _Counted(nn.Module):
@@ -52,7 +54,7 @@ def _generated(job: ChipJob, build: Callable[[Any, dict[str, Any]], Any]) -> Per
     if job.budget.eps == 0:
         return job.result(job.clean)
     evasion, estimator, labels = _art(job)
-    norm = np.inf if job.options.norm == "linf" else 2
+    norm = np.inf if job.settings.norm == "linf" else 2
     attack = build(evasion, {"estimator": estimator, "norm": norm, "eps": job.budget.eps, "batch_size": len(job.clean)})
     with global_seed(job.rng.seeds()[0], job.clean.device):
         images = attack.generate(job.clean.contiguous().cpu().numpy(), labels)
@@ -64,13 +66,15 @@ def _generated(job: ChipJob, build: Callable[[Any, dict[str, Any]], Any]) -> Per
 
 def square(job: ChipJob) -> Perturbed:
     # Each of ART's iterations makes three queries.
-    rounds = max((job.options.queries or USUAL_QUERIES) // 3 - 1, 1)
+    rounds = max((job.settings.queries or USUAL_QUERIES) // 3 - 1, 1)
     return _generated(job, lambda evasion, shared: evasion.SquareAttack(**shared, max_iter=rounds, verbose=False))
 
 
 def autoattack(job: ChipJob) -> Perturbed:
     def build(evasion: Any, shared: dict[str, Any]) -> Any:
         attack = evasion.AutoAttack(**shared, eps_step=2 * shared["eps"])
+        if shared["estimator"].nb_classes < _CLASSES_FOR_RATIO_LOSS:
+            attack.attacks = [a for a in attack.attacks if getattr(a, "loss_type", None) != "difference_logits_ratio"]
         for member in attack.attacks:
             member.set_params(verbose=False)
         return attack

@@ -97,6 +97,7 @@ ATTACKS = {
         run=minimal.carlini_wagner,
         recipe=Recipe(steps=100),
         reads=("steps", "target"),
+        may_give_up=True,
     ),
     "interference": _own_limit(
         summary="a coherent, structured pattern; queries only (reconstruction)",
@@ -108,8 +109,12 @@ ATTACKS = {
         run=partial(interference.interference, random_search=True),
         reads=("target", "queries", "energy"),
     ),
-    "square": Attack(summary="Square Attack, from ART", run=art_attacks.square, combines=False, reads=("queries",)),
-    "autoattack": Attack(summary="AutoAttack, from ART", run=art_attacks.autoattack, combines=False, reads=()),
+    "square": Attack(
+        summary="Square Attack, from ART", run=art_attacks.square, combines=False, reads=("queries",), may_give_up=True
+    ),
+    "autoattack": Attack(
+        summary="AutoAttack, from ART", run=art_attacks.autoattack, combines=False, reads=(), may_give_up=True
+    ),
     "patch": _own_limit(
         summary="one adversarial patch for every chip, from ART",
         run=art_attacks.patch,
@@ -117,5 +122,5 @@ ATTACKS = {
         recipe=Recipe(steps=100),
         reads=("steps", "target", "fit_data"),
     ),
-    "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=()),
+    "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=(), needs=()),
 }

@@ -42,7 +42,7 @@ def field(genes: Tensor, chip: Tensor, cap: float) -> Tensor:
 
 def interference(job: ChipJob, *, random_search: bool = False) -> Perturbed:
     """Queries only: the search sees class probabilities, and stops at the first misclassification."""
-    cap = USUAL_ENERGY if job.options.energy is None else job.options.energy
+    cap = USUAL_ENERGY if job.settings.energy is None else job.settings.energy
     chips = job.clean * torch.exp(1j * (job.phases() if job.phases else torch.zeros_like(job.clean)))
 
     def paint(genes: Tensor, i: int) -> Tensor:
@@ -55,7 +55,7 @@ def interference(job: ChipJob, *, random_search: bool = False) -> Perturbed:
         job.everyone,
         genes=1 + 2 * _AXIS_GENES,
         population=40,
-        queries=job.options.queries or USUAL_QUERIES,
+        queries=job.settings.queries or USUAL_QUERIES,
         random_search=random_search,
     )
     return job.result(best, queries=evolved.queries.tolist(), energy=(cap * evolved.genes[:, 0]).tolist())

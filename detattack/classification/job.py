@@ -8,7 +8,6 @@ from torch import Tensor
 
 from detattack.core.attack import Job
 from detattack.core.transforms import Transform, View, copies
-from detattack.options import Options
 
 
 @dataclass(kw_only=True)
@@ -16,7 +15,6 @@ class ChipJob(Job):
     model: Callable[[Tensor], Tensor]
     """The ensemble's mean logits."""
     labels: Tensor
-    options: Options
     target: int | None = None
     defence: Sequence[Transform] = ()
     """Known to the attack. The recipe already holds it; attacks outside the loop meet it in `query`."""
@@ -28,7 +26,7 @@ class ChipJob(Job):
 
     @property
     def pixel_budget(self) -> int:
-        return self.options.pixels or max(self.clean[0, 0].numel() // 50, 1)
+        return self.settings.pixels or max(self.clean[0, 0].numel() // 50, 1)
 
     def query(self, images: Tensor, owners: list[int]) -> Tensor:
         """The logits of images that derive from the chips at `owners`."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from detattack.classification.job import ChipJob
 from detattack.core import rules
-from detattack.core.budgets import Unbounded, fit, l2_norm
+from detattack.core.budgets import Unbounded, confine, l2_norm
 from detattack.core.loop import Perturbed, descend
 from detattack.core.pixels import per_image, straight_through
 from detattack.core.recipes import Recipe, constant
@@ -41,7 +41,7 @@ def _cross(job: ChipJob, start: Tensor, owners: list[int], steps: int, *, saved:
         normals[rows] = normal
         change[rows] += per_image(gap) * normal / l2_norm(normal).square().clamp(min=1e-20)
         moved = start[rows] + 1.02 * change[rows]
-        images[rows] = fit(moved, start[rows], job.budget) if saved else moved
+        images[rows] = confine(moved, start[rows], job.budget) if saved else moved
     return images, normals
 
 
@@ -65,7 +65,7 @@ def sparsefool(job: ChipJob) -> Perturbed:
         gains = (normal.flatten(1) * room).gather(1, order)
         shares = ((needed[:, None] - gains.cumsum(1) + gains) / gains.clamp(min=1e-20)).clamp(0, 1) * (gains > 0)
         change = torch.zeros_like(room).scatter_(1, order, shares) * room
-        images[active] = fit(current + change.view(current.shape), job.clean[active], job.budget)
+        images[active] = confine(current + change.view(current.shape), job.clean[active], job.budget)
     return job.result(images)
 
 
@@ -78,7 +78,7 @@ def carlini_wagner(job: ChipJob) -> Perturbed:
 
     def loss(view: View) -> Tensor:
         images = (view.images.tanh() + 1) / 2
-        saved = fit(images.detach(), clean, job.budget)
+        saved = confine(images.detach(), clean, job.budget)
         logits = job.query(straight_through(images, saved), everyone)
         fooled, length = job.fooled(logits.detach(), everyone), l2_norm(saved - clean).flatten()
         better = fooled & (length < shortest)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from detattack.classification.job import ChipJob
 from detattack.core.attack import Weights
-from detattack.core.generators import Lesson, generate, train_generator
+from detattack.core.generators import TrainingBatch, generate, train_generator
 from detattack.core.loop import Perturbed
 from detattack.core.transforms import View
 
@@ -28,16 +28,16 @@ def log_odds(job: ChipJob) -> Perturbed:
     return job.descend(lambda view: job.resistance(job.model(view.images), view.index))
 
 
-def _lesson(job: ChipJob) -> Lesson:
+def _training_batch(job: ChipJob) -> TrainingBatch:
     def loss(attacked: Tensor) -> Tensor:
         margin = job.resistance(job.query(attacked, job.everyone), job.everyone, hard=True).clamp(min=-5)
         return (margin + 0.1 * (attacked - job.clean).square().sum((1, 2, 3))).mean()
 
-    return Lesson(job, loss)
+    return TrainingBatch(job, loss)
 
 
 def fit_generator(draw: Callable[[], ChipJob], *, discriminator: bool) -> Weights:
-    return train_generator(lambda: _lesson(draw()), rate=1e-3, discriminator=discriminator)
+    return train_generator(lambda: _training_batch(draw()), rate=1e-3, discriminator=discriminator)
 
 
 def generated(job: ChipJob) -> Perturbed:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from detattack.classification.classifier import BATCH_PIXELS
 from detattack.classification.job import ChipJob
-from detattack.core.budgets import fit
+from detattack.core.budgets import confine
 from detattack.core.evolution import Evolved, evolve
 
 Painter = Callable[[Tensor, int], Tensor]
@@ -22,7 +22,7 @@ def search(job: ChipJob, paint: Painter, owners: list[int], **settings: Any) -> 
 
     def images(genes: Tensor, chips: list[int]) -> Tensor:
         painted = (paint(members.to(job.clean.device), i) for members, i in zip(genes, chips))
-        return torch.stack([fit(members, job.clean[i : i + 1], job.budget) for members, i in zip(painted, chips)])
+        return torch.stack([confine(members, job.clean[i : i + 1], job.budget) for members, i in zip(painted, chips)])
 
     def fitness(genes: Tensor, active: list[int]) -> tuple[Tensor, Tensor]:
         step = max(BATCH_PIXELS // (genes.shape[1] * job.clean[0, 0].numel()), 1)

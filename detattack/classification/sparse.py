@@ -7,7 +7,7 @@ from torch import Tensor
 
 from detattack.classification.job import ChipJob
 from detattack.classification.search import USUAL_QUERIES, search
-from detattack.core.budgets import fit
+from detattack.core.budgets import confine
 from detattack.core.loop import Perturbed
 
 Round = Callable[[Tensor, list[int], Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor | int]]
@@ -60,7 +60,7 @@ def jsma(job: ChipJob) -> Perturbed:
         usable = free & (images.flatten(2).amin(1) < 1)
         pixels = ((a * -b) * ((a > 0) & (b < 0))).masked_fill(~usable, -1).topk(count).indices
         raised = _with_values(images, pixels, images.new_ones(len(images), images.shape[1], count))
-        return fit(raised, job.clean[owners], job.budget), pixels, 0
+        return confine(raised, job.clean[owners], job.budget), pixels, 0
 
     return _greedy(job, play, 1)
 
@@ -94,13 +94,13 @@ def de_jsma(job: ChipJob) -> Perturbed:
 def one_pixel(job: ChipJob) -> Perturbed:
     """Su et al. 2019: DE over the places and values of `pixels` pixels, one by default."""
     _, channels, height, width = job.clean.shape
-    count = job.options.pixels or 1
+    count = job.settings.pixels or 1
 
     def paint(genes: Tensor, chip: int) -> Tensor:
         genes = genes.view(len(genes), 2 + channels, count)
         row, column = ((genes[:, axis] * (length - 1)).round().long() for axis, length in enumerate((height, width)))
         return _with_values(job.clean[chip].expand(len(genes), -1, -1, -1), row * width + column, genes[:, 2:])
 
-    queries = job.options.queries or USUAL_QUERIES
+    queries = job.settings.queries or USUAL_QUERIES
     best, evolved = search(job, paint, job.everyone, genes=(2 + channels) * count, population=50, queries=queries)
     return job.result(best, queries=evolved.queries.tolist())

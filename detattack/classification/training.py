@@ -10,8 +10,10 @@ from tqdm import trange
 from detattack.classification.classifier import Classifier, Preprocessing
 from detattack.classification.zoo import build
 from detattack.core.loop import gradients_on
-from detattack.core.modules import has_fast_bfloat16
+from detattack.core.preparation import has_fast_bfloat16
 from detattack.core.randomness import global_seed
+
+USUAL_BATCH = 32
 
 _SCHEDULES = {
     "aconvnet": (100, 2e-3),

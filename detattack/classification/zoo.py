@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +11,12 @@ from safetensors.torch import save
 from torch import nn
 
 from detattack.classification.classifier import Classifier, Preprocessing
+from detattack.core.user_code import blaming
 from detattack.errors import InputError, first_line, unknown
 
 FORMAT = 1
+STORED_PREPROCESSING = ("mean", "std", "resize", "interpolation", "crop", "chip")
+"""The fields of `Preprocessing` in format 1."""
 
 
 def aconvnet(classes: int, channels: int) -> nn.Module:
@@ -58,6 +60,7 @@ ARCHITECTURES: dict[str, Callable[[int, int], nn.Module]] = {
 
 
 def build(arch: str, classes: int, channels: int) -> nn.Module:
+    """An untrained network of the architecture `arch`, with `classes` outputs, for images of `channels` channels."""
     if arch not in ARCHITECTURES:
         raise unknown("architecture", arch, ARCHITECTURES)
     return ARCHITECTURES[arch](classes, channels)
@@ -65,7 +68,8 @@ def build(arch: str, classes: int, channels: int) -> nn.Module:
 
 def serialise(network: nn.Module, arch: str, classes: list[str], preprocessing: Preprocessing) -> bytes:
     """A safetensors file, whatever its suffix, so that loading it involves no pickle."""
-    about = {"format": FORMAT, "arch": arch, "classes": classes, "preprocessing": asdict(preprocessing)}
+    steps = {name: getattr(preprocessing, name) for name in STORED_PREPROCESSING}
+    about = {"format": FORMAT, "arch": arch, "classes": classes, "preprocessing": steps}
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     return save(weights, {"detattack": json.dumps(about)})
 
@@ -78,15 +82,9 @@ def _about(path: Path) -> dict | None:
         return None
 
 
-def is_classifier(source: object) -> bool:
-    """Whether `source` names a classifier, or is a live model with no sign of being a detector."""
-    if isinstance(source, str | Path):
-        return str(source).startswith("timm/") or _about(Path(source)) is not None
-    if isinstance(source, nn.Module):
-        return not any(
-            hasattr(module, sign) for module in source.modules() for sign in ("anchors", "bbox_coder", "loss_bbox")
-        )
-    return isinstance(source, Classifier)
+def names_classifier(source: str) -> bool:
+    """Whether `source` is a timm name, or one of our checkpoints."""
+    return source.startswith("timm/") or _about(Path(source)) is not None
 
 
 def load_classifier(source: str | Path | nn.Module | Classifier, device: torch.device) -> Classifier:
@@ -105,10 +103,10 @@ def load_classifier(source: str | Path | nn.Module | Classifier, device: torch.d
     about = _about(path)
     if about is None:
         raise InputError(f"{path}: not a checkpoint written by `detattack train-cls`; pass other models in Python")
-    if about["format"] > FORMAT:
-        raise InputError(f"{path}: has format {about['format']}, which needs a newer detattack")
-    preprocessing = Preprocessing(**about["preprocessing"])
-    with torch.random.fork_rng(devices=[]), safe_open(path, "pt") as file:
+    with blaming(f"{path}: is damaged"), torch.random.fork_rng(devices=[]), safe_open(path, "pt") as file:
+        if about["format"] > FORMAT:
+            raise InputError(f"{path}: has format {about['format']}, which needs a newer detattack")
+        preprocessing = Preprocessing(**about["preprocessing"])
         network = build(about["arch"], len(about["classes"]), len(preprocessing.mean))
         network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     return Classifier(network, about["classes"], preprocessing, device)
@@ -122,13 +120,16 @@ def _from_hub(name: str, device: torch.device) -> Classifier:
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(f"{name}: cannot be loaded from the Hugging Face hub ({first_line(error)})") from error
     config = timm.data.resolve_model_data_config(network)
-    side = config["input_size"][1]
+    _, side, width = config["input_size"]
+    if side != width:
+        raise InputError(f"{name}: takes {width}x{side} px images, and only square ones are supported")
     preprocessing = Preprocessing(
         mean=config["mean"],
         std=config["std"],
         crop=side,
         resize=int(side / config["crop_pct"]),
         interpolation=config["interpolation"],
+        crop_mode=config["crop_mode"],
     )
     subset = timm.data.infer_imagenet_subset(network)
     classes = network.pretrained_cfg.get("label_names") or (subset and timm.data.ImageNetInfo(subset).label_names())

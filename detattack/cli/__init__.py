@@ -1,39 +1,50 @@
-"""The `detattack` command. Exit status: 0, 1 for `--fail-under`, 2 for bad input, 3 for a failing machine."""
+"""The `detattack` command."""
 
 import os
 import re
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
-import detattack
 from detattack.cli.arguments import parse
-from detattack.errors import InputError, out_of_memory
+from detattack.errors import GateFailed, InputError, first_line, out_of_memory
 from detattack.options import Options
 
-_FUNCTIONS = {
-    "det": "attack_detector",
-    "cls": "attack_classifier",
-    "eval": "evaluate",
-    "demo": "demo",
-    "train-cls": "train_classifier",
-}
+FINISHED, GATE_FAILED, BAD_INPUT, MACHINE_FAILED, UNEXPECTED, INTERRUPTED = 0, 1, 2, 3, 4, 130
+"""The exit statuses."""
+
+_CARRY_ON = "Finished work is kept; the same command carries on."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, or with the process's own, and return its exit status."""
+    return exit_status(lambda: _execute(*parse(sys.argv[1:] if arguments is None else arguments)))
+
+
+def exit_status(work: Callable[[], object]) -> int:
+    """Do `work`, say in one line what went wrong if anything did, and return the exit status."""
     try:
-        return _execute(*parse(sys.argv[1:] if arguments is None else arguments))
+        work()
+    except GateFailed as error:
+        return _fail(f"the gate failed: {error}", GATE_FAILED)
     except InputError as error:
-        return _fail(f"error: {error}", 2)
+        return _fail(f"error: {error}", BAD_INPUT)
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
-        return _fail(f"error: {cause}. Finished work is kept; the same command carries on.", 3)
-    except (MemoryError, RuntimeError) as error:
-        if not out_of_memory(error):
-            raise
-        return _fail("error: out of memory; lower --batch or --imgsz, or free memory", 3)
+        return _fail(f"error: {cause}. {_CARRY_ON}", MACHINE_FAILED)
     except KeyboardInterrupt:
-        return _fail("interrupted. Finished work is kept; the same command carries on.", 130)
+        return _fail(f"interrupted. {_CARRY_ON}", INTERRUPTED)
+    except Exception as error:
+        if out_of_memory(error):
+            return _fail(f"error: out of memory. {_CARRY_ON}", MACHINE_FAILED)
+        if os.environ.get("DETATTACK_TRACEBACK"):
+            traceback.print_exc()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__} in {Path(place.filename).name}, line {place.lineno}: {first_line(error)}"
+        return _fail(f"unexpected error: {cause}. Set DETATTACK_TRACEBACK=1 to see more.", UNEXPECTED)
+    return FINISHED
 
 
 def _fail(message: str, status: int) -> int:
@@ -49,29 +60,36 @@ def _say(text: str, stream: TextIO | None = None) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
-def _execute(command: str, given: dict[str, Any]) -> int:
+def _execute(command: str, given: dict[str, Any]) -> None:
+    """The slow imports come last, so that a typing error is answered at once."""
     if command == "list":
         from detattack.cli.listing import listing
 
         _say(listing())
-        return 0
-    options = Options.of(command, given)  # before the slow imports, so that a typing error is answered at once
-    os.environ.setdefault("YOLO_VERBOSE", "false")
-    report = getattr(detattack, _FUNCTIONS[command])(**given)
-    from detattack.runs.table import LABELS, figure, summary
+    elif command == "report":
+        from detattack.reports.rebuilding import rebuild_pages
 
-    if command == "train-cls":
+        folder = Path(given["run"]).expanduser()
+        report = rebuild_pages(folder)
+        _summarise(report | {"settings": {"out": folder}})
+    else:
+        options = Options(**given)
+        options.check_budget()
+        os.environ.setdefault("YOLO_VERBOSE", "false")
+        from detattack.api import execute
+
+        try:
+            _summarise(execute(command, options))
+        except GateFailed as error:
+            _summarise(error.report or {})
+            raise
+
+
+def _summarise(report: dict[str, Any]) -> None:
+    from detattack.reports.table import figure, summary
+
+    if "held_out_accuracy" in report:
         accuracy = figure(report["held_out_accuracy"])
         _say(f"wrote {report['out']} in {report['seconds']:.0f} s; held-out accuracy {accuracy}")
-        return 0
-    if int(os.environ.get("RANK", 0)):
-        return 0
-    _say(summary(report))
-    if options.fail_under is None:
-        return 0
-    # A defence is only as good as its worst case, and a figure that could not be computed passes no gate.
-    rows = [part for row in report["results"] for part in (row, row.get("unaware")) if part]
-    lowest = min(row["adversarial"][report["metric"]] or 0 for row in rows)
-    if lowest < options.fail_under:
-        return _fail(f"attacked {LABELS[report['metric']]} {lowest:.4f} is under {options.fail_under:g}", 1)
-    return 0
+    elif not int(os.environ.get("RANK", 0)):
+        _say(summary(report))

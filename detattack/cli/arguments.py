@@ -2,19 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-import detattack
-from detattack.errors import InputError
-from detattack.options import Options, Several, flag, switch
+from detattack import __doc__ as description
+from detattack import __version__
+from detattack.errors import InputError, flag
+from detattack.options import options_of, parse_options
+from detattack.parsers import Several, class_pairs, switch
 
 _COMMANDS = {
     "det": "attack a detector and report the mAP drop",
     "cls": "attack a classifier and report the accuracy drop",
     "train-cls": "train a classifier on chips",
     "eval": "score a model on the images that a run saved",
+    "report": "make a stored run's page again, with no model",
     "demo": "attack the embedded detector on synthetic scenes",
     "list": "name the attacks, their parts, the defences and the architectures",
 }
@@ -27,17 +29,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="detattack", description=detattack.__doc__)
-    parser.add_argument("--version", action="version", version=detattack.__version__)
+    parser = _Parser(prog="detattack", description=description)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for command, text in _COMMANDS.items():
         sub = commands.add_parser(
             command, help=text, description=text, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
-        own = [option for option in fields(Options) if command in option.metadata["commands"]]
+        if command == "report":
+            sub.add_argument("run", help="the run folder")
+        own = list(options_of(command).values())
         for option in own:
             parse = option.metadata["parse"]
-            action = "store_true" if parse is switch else "append" if isinstance(parse, Several) else "store"
+            repeats = isinstance(parse, Several) or parse is class_pairs
+            action = "store_true" if parse is switch else "append" if repeats else "store"
             text = option.metadata["help"].replace("%", "%%") + (f"; or {_PRESET}" if option.name == "config" else "")
             spellings = [flag(option.name), *(["--defense"] if option.name == "defence" else [])]
             sub.add_argument(*spellings, action=action, help=text)
@@ -49,22 +54,23 @@ def _parser() -> _Parser:
 def _preset(command: str, path: Path) -> dict[str, Any]:
     from detattack.data.text import read_yaml
 
-    given = {key.replace("-", "_").replace("defense", "defence"): value for key, value in read_yaml(path).items()}
+    given = read_yaml(path)
     try:
-        Options.of(command, given)
+        return parse_options(command, given)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return given
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and its options as text."""
+    """The command, and the typed values of the options that were given for it."""
     given = vars(_parser().parse_args(arguments))
     command = given.pop("command")
+    if command == "report":
+        return command, given
     presets: dict[str, Any] = {}
     for name in given.pop("config", []):
         if name.lower().endswith((".yaml", ".yml")):
             presets |= _preset(command, Path(name).expanduser())
         else:
             given.setdefault("config", []).append(name)
-    return command, presets | given
+    return command, presets | parse_options(command, given)

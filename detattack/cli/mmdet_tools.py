@@ -4,13 +4,14 @@ import runpy
 import sys
 from importlib import import_module, resources
 
-from detattack.errors import InputError
+from detattack.cli import exit_status
 
 
 def run_stock_tool(name: str) -> None:
-    try:
+    """Run mmdet's tool `name` with this process's arguments, and exit as the `detattack` command would."""
+
+    def work() -> None:
         import_module("detattack.hooks")
         runpy.run_path(str(resources.files("mmdet") / ".mim" / "tools" / name), run_name="__main__")
-    except InputError as error:
-        print(f"detattack: error: {error}", file=sys.stderr)
-        sys.exit(2)
+
+    sys.exit(exit_status(work))

@@ -13,6 +13,11 @@ from detattack.core.randomness import Randomness
 
 Projection = Callable[[Tensor], Tensor]
 
+_SLACK = 1e-3
+"""In grey levels: a float32 value this close to a whole level is that level."""
+_BINS = 4096
+_CHUNK = 2**22
+
 
 def l2_norm(values: Tensor) -> Tensor:
     # torch's own vector norm sums serially in single precision, and is off by 0.1% on a large image.
@@ -42,6 +47,9 @@ class Budget(Protocol):
     def eps(self) -> float:
         """The radius really used."""
 
+    def scaled(self, factor: float) -> "Budget":
+        """The budget of the same norm with `factor` times the radius."""
+
     def around(self, clean: Tensor) -> Projection:
         """The projection onto the valid images within the budget of `clean`."""
 
@@ -54,6 +62,9 @@ class Budget(Protocol):
     def rounded(self, images: Tensor, clean: Tensor) -> Tensor:
         """Projected `images` in whole grey levels, still within the budget."""
 
+    def excess(self, change: Tensor) -> str | None:
+        """How a batch's `change`, in whole grey levels, breaks the budget, or None if it keeps to it."""
+
 
 @dataclass(frozen=True)
 class Linf:
@@ -64,6 +75,9 @@ class Linf:
     @property
     def eps(self) -> float:
         return math.floor(self.radius * 255 + 1e-4) / 255  # the slack keeps a float32 8/255 at 8 levels
+
+    def scaled(self, factor: float) -> "Linf":
+        return Linf(factor * self.eps)
 
     def around(self, clean: Tensor) -> Projection:
         low, high = (clean - self.eps).clamp_(min=0), (clean + self.eps).clamp_(max=1)
@@ -78,12 +92,19 @@ class Linf:
     def rounded(self, images: Tensor, clean: Tensor) -> Tensor:
         return whole_levels(images)
 
+    def excess(self, change: Tensor) -> str | None:
+        largest, allowed = max(int(change.max()), -int(change.min())), round(self.eps * 255)
+        return f"a pixel moved by {largest} grey levels, where {allowed} are allowed" if largest > allowed else None
+
 
 @dataclass(frozen=True)
 class L2:
     """The perturbation's Euclidean norm over [0, 1] pixels is at most `eps`."""
 
     eps: float
+
+    def scaled(self, factor: float) -> "L2":
+        return L2(factor * self.eps)
 
     def around(self, clean: Tensor) -> Projection:
         def project(images: Tensor) -> Tensor:
@@ -101,18 +122,48 @@ class L2:
 
     def rounded(self, images: Tensor, clean: Tensor) -> Tensor:
         """Plain rounding could erase a thin perturbation or overspend, so round up only as many pixels as fit."""
-        change = (images - clean) * 255
-        size = change.abs().flatten(1)
-        floor = (size + 1e-3).floor()
-        cost = 2 * floor + 1
-        allowed = size.double().square().sum(1, keepdim=True).add(0.5).clamp(max=(self.eps * 255) ** 2)
-        order = ((size - floor) / cost).argsort(dim=1, descending=True, stable=True)
-        spent = floor.double().square().sum(1, keepdim=True) + cost.gather(1, order).double().cumsum(1)
-        up = torch.zeros_like(size, dtype=torch.bool).scatter_(1, order, spent <= allowed) & (size - floor > 1e-3)
-        levels = floor + up
-        over = levels.double().square().sum(1, keepdim=True) > (self.eps * 255) ** 2
-        levels = torch.where(over, (size - 1e-3).clamp(min=0).floor(), levels)
-        return whole_levels(clean + change.sign() * levels.reshape(change.shape) / 255)
+        limit = (self.eps * 255) ** 2
+        levels = torch.stack([_rounded_within((image - start) * 255, limit) for image, start in zip(images, clean)])
+        return levels.div_(255).add_(clean).mul_(255).round_().div_(255)
+
+    def excess(self, change: Tensor) -> str | None:
+        largest = max(_energy(image) for image in change) ** 0.5 / 255
+        return f"the change has an L2 norm of {largest:.4g}, not {self.eps:g}" if largest > self.eps + 1e-9 else None
+
+
+def _energy(values: Tensor) -> float:
+    """The sum of the squares, exact for whole numbers, with no double-precision copy of a large image."""
+    return sum(float(part.double().square().sum()) for part in values.flatten().split(_CHUNK))
+
+
+def _rounded_within(change: Tensor, limit: float) -> Tensor:
+    """One image's change in whole levels, with as much energy as it had, and no more than `limit`.
+
+    Every value is rounded towards zero, and then those that lost the most for their cost are raised while they fit.
+    """
+    size = change.abs().flatten()
+    levels = (size + _SLACK).floor_()
+    room = min(_energy(size) + 0.5, limit) - (spent := _energy(levels))
+    if spent > limit:
+        return size.sub_(_SLACK).clamp_(min=0).floor_().view(change.shape).copysign_(change)
+    lost = size.sub_(levels)
+    raisable = lost > _SLACK
+    cost = (2 * levels + 1).mul_(raisable)
+    # A histogram of the priorities finds where the room runs out, so that only one bin of them is sorted.
+    priority = lost.div_(cost.clamp(min=1)).mul_(raisable)
+    bins = (priority * _BINS).short()
+    costs = sum(
+        torch.bincount(part.long(), weights.double(), _BINS + 1)
+        for part, weights in zip(bins.split(_CHUNK), cost.split(_CHUNK))
+    )
+    from_top = torch.as_tensor(costs).flip(0).cumsum(0)
+    whole_bins = int((from_top <= room).sum())
+    room -= float(from_top[whole_bins - 1]) if whole_bins else 0
+    undecided = ((bins == _BINS - whole_bins) & raisable).nonzero()[:, 0]
+    undecided = undecided[priority[undecided].argsort(descending=True, stable=True)]
+    levels += (bins > _BINS - whole_bins) & raisable
+    levels[undecided[cost[undecided].double().cumsum(0) <= room]] += 1
+    return levels.view(change.shape).copysign_(change)
 
 
 @dataclass(frozen=True)
@@ -131,7 +182,7 @@ class Unbounded(Linf):
 NORMS: dict[str, Callable[[float], Budget]] = {"linf": Linf, "l2": L2}
 
 
-def fit(images: Tensor, clean: Tensor, budget: Budget, mask: Tensor | None = None) -> Tensor:
+def confine(images: Tensor, clean: Tensor, budget: Budget, mask: Tensor | None = None) -> Tensor:
     """Any images, brought inside the mask and the budget, in whole grey levels."""
     if mask is not None:
         images = torch.where(mask, images, clean)
@@ -142,4 +193,4 @@ def noise(clean: Tensor, budget: Budget, rng: Randomness, mask: Tensor | None = 
     """The control: random signs that spend the whole budget."""
     signs = torch.where(rng.uniform(clean) < 0.5, -1.0, 1.0) * (1 if mask is None else mask)
     # Without the jitter, L2 rounding would break its ties in favour of the top rows.
-    return fit(clean + budget.eps * budget.steepest(signs * (1 + 0.01 * rng.uniform(clean))), clean, budget, mask)
+    return confine(clean + budget.eps * budget.steepest(signs * (1 + 0.01 * rng.uniform(clean))), clean, budget, mask)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detattack.core import transforms
-from detattack.core.modules import frozen_copy, weights_digest
+from detattack.core.modules import frozen_copy
 from detattack.core.pixels import Picture, straight_through, to_pictures, to_tensor, whole_levels
 from detattack.core.randomness import Randomness, global_seed
 from detattack.core.transforms import Transform, View, copies
@@ -31,8 +31,7 @@ class Defence:
     stages: tuple[Transform, ...]
     random: bool = False
     votes: int = 1
-    source: str = ""
-    """Identifies the code and weights of a user's own defence."""
+    notes: tuple[str, ...] = ()
 
     def views(self, images: Tensor, rng: Randomness) -> Iterator[View]:
         """What the defended model is shown: one view for each vote, in whole grey levels."""
@@ -118,12 +117,7 @@ def _own(name: str, given: Any, sample: Tensor) -> Defence:
         yield view.showing(straight_through(view.images, apply(view.images, view.rng)))
 
     first, *others = (apply(sample, Randomness.seeded(0, [draw])) for draw in range(GRADIENT_DRAWS))
-    code = getattr(getattr(function, "forward", function), "__code__", None)
-    source = (
-        repr((code.co_names, [value for value in code.co_consts if isinstance(value, int | float)])) if code else ""
-    )
-    source += repr(function) + weights_digest(function) if isinstance(function, nn.Module) else ""
-    return Defence(name, (stage,), random=any(not torch.equal(first, other) for other in others), source=source)
+    return Defence(name, (stage,), random=any(not torch.equal(first, other) for other in others))
 
 
 def _imported(spec: str) -> Any:
@@ -157,5 +151,5 @@ def load_defence(spec: Any, sample: Tensor) -> Defence | None:
         tuple(stage for link in chain for stage in link.stages),
         any(link.random for link in chain),
         max(link.votes for link in chain),
-        "".join(link.source for link in chain),
+        tuple(note for link in chain for note in link.notes),
     )

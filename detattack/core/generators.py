@@ -40,7 +40,7 @@ def _perturb(generator: UNet, images: Tensor, budget: Budget, attention: Tensor 
 
 
 @dataclass
-class Lesson:
+class TrainingBatch:
     """One batch of training: a job, and the mean loss of its attacked images."""
 
     job: Job
@@ -49,11 +49,11 @@ class Lesson:
 
 
 @gradients_on()
-def train_generator(lessons: Callable[[], Lesson], *, rate: float, discriminator: bool) -> Weights:
+def train_generator(batches: Callable[[], TrainingBatch], *, rate: float, discriminator: bool) -> Weights:
     """Adam for as many steps as the job's recipe has. The discriminator is a least-squares patch GAN."""
-    lesson = lessons()
-    channels, device = lesson.job.clean.shape[1], lesson.job.clean.device
-    with global_seed(lesson.job.rng.seeds()[0], device):
+    batch = batches()
+    channels, device = batch.job.clean.shape[1], batch.job.clean.device
+    with global_seed(batch.job.rng.seeds()[0], device):
         generator = UNet(channels).to(device)
         critic = nn.Sequential(_block(channels, 8, 2), _block(8, 16, 2), _block(16, 32, 2), nn.Conv2d(32, 1, 1)).to(
             device
@@ -65,15 +65,15 @@ def train_generator(lessons: Callable[[], Lesson], *, rate: float, discriminator
         loss.backward()
         optimiser.step()
 
-    for _ in range(lesson.job.recipe.steps):
-        clean = lesson.job.clean
-        attacked = _perturb(generator, clean, lesson.job.budget, lesson.attention)
-        loss = lesson.loss(attacked)
+    for _ in range(batch.job.recipe.steps):
+        clean = batch.job.clean
+        attacked = _perturb(generator, clean, batch.job.budget, batch.attention)
+        loss = batch.loss(attacked)
         if discriminator:
             update(optimisers[1], (critic(clean) - 1).square().mean() + critic(attacked.detach()).square().mean())
             loss = loss + (critic(attacked) - 1).square().mean()
         update(optimisers[0], loss)
-        lesson = lessons()
+        batch = batches()
     return dict(generator.state_dict())
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +24,21 @@ Stop = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass
 class Perturbed:
-    """Attacked images in whole grey levels, and figures with one entry for each image."""
+    """An attack's result.
+
+    Args:
+        images: the attacked batch, in whole grey levels.
+        notes: figures for `per_image.json`, each with one entry for each image.
+        stalled: for each image, whether the loop found no gradient to follow.
+    """
 
     images: Tensor
     notes: dict[str, list] = field(default_factory=dict)
+    stalled: list[bool] | None = None
+
+    def records(self) -> list[dict[str, Any]]:
+        """The notes, image by image."""
+        return [{key: values[row] for key, values in self.notes.items()} for row in range(len(self.images))]
 
 
 @contextmanager
@@ -48,16 +60,24 @@ def descend(
     stop: Stop | None = None,
     partners: Partners | None = None,
 ) -> Perturbed:
-    """Lower `objective` within `budget` of `clean`, changing pixels only where the boolean `mask` is set.
+    """Lower an objective by projected gradient steps.
 
-    An image that meets `stop` stays as it is and costs no more passes. Without `stop`, no step waits for the device.
+    Args:
+        clean: the batch, in [0, 1] and whole grey levels.
+        objective: gives one loss for each image of a view.
+        recipe: the update rule, transforms and steps.
+        budget: how far an image may move from `clean`.
+        rng: a random stream for each image.
+        mask: true where pixels may change.
+        stop: says which images are finished. They stay as they are, and cost no more passes.
+        partners: draws other images, for transforms that mix them in.
     """
     clean = clean.clone() if clean.is_inference() else clean.detach()
     everyone = list(range(len(clean)))
     active = everyone
     losses = clean.new_zeros(len(clean))
     passes = [0] * len(clean)
-    felt = torch.zeros(len(clean), dtype=torch.bool, device=clean.device)
+    has_gradient = torch.zeros(len(clean), dtype=torch.bool, device=clean.device)
 
     def gradient(point: Tensor) -> Tensor:
         whole = len(active) == len(clean)
@@ -86,14 +106,14 @@ def descend(
         x = project(clean + budget.sample(clean, rng) * (1 if mask is None else mask))
     state = State(x, 0.0, gradient, budget, rng)
     directions = recipe.rule(state)
-    rounded = recipe.rounded and isinstance(budget, Linf)  # L2 rounding sorts every pixel: too slow for each step
+    rounded = recipe.rounded and isinstance(budget, Linf)  # L2 rounding is too slow for each step
     steps = recipe.steps if budget.eps > 0 else 0
     for step in range(steps):
         state.x = budget.rounded(x, clean) if rounded else x
         state.alpha = recipe.schedule(step, steps, budget.eps)
         move = (recipe.normalise or budget.steepest)(next(directions))
         if step == 0:
-            felt = move.abs().amax((1, 2, 3)) > 0
+            has_gradient = move.abs().amax((1, 2, 3)) > 0
         if stop:
             finished = stop(state.x, losses).tolist()
             active = [i for i in active if not finished[i]]
@@ -102,8 +122,8 @@ def descend(
             move = move * per_image(move.new_tensor([i in active for i in everyone]))
         x = project(torch.add(x, move, alpha=-state.alpha))
     # With no loss there was nothing to attack. A loss without a gradient is the sign of a masked one.
-    flat = ~felt & (losses != 0)
-    return Perturbed(budget.rounded(x, clean), {"gradients": passes, "zero_gradient": flat.tolist()})
+    notes: dict[str, list] = {"gradients": passes, "zero_gradient": (~has_gradient & (losses != 0)).tolist()}
+    return Perturbed(budget.rounded(x, clean), notes, (~has_gradient).tolist())
 
 
 def _input_gradient(loss: Tensor, leaf: Tensor, *, shared: bool) -> Tensor:

@@ -20,9 +20,14 @@ def to_tensor(pictures: Sequence[Picture], device: torch.device | str = "cpu") -
     return torch.from_numpy(np.stack(pictures)).to(device).permute(0, 3, 1, 2).float().div_(255)
 
 
+def to_levels(images: Tensor) -> Tensor:
+    """A batch as the uint8 grey levels that its files would hold."""
+    return (images.detach() * 255).round_().clamp_(0, 255).byte()
+
+
 def to_pictures(images: Tensor) -> list[Picture]:
-    levels = (images.detach() * 255).round_().clamp_(0, 255).byte()
-    return list(levels.permute(0, 2, 3, 1).contiguous().cpu().numpy())
+    """A batch in [0, 1] as pictures."""
+    return list(to_levels(images).permute(0, 2, 3, 1).contiguous().cpu().numpy())
 
 
 def same_size_batches(sizes: Sequence[Size], length: Callable[[Size], int]) -> list[list[int]]:

@@ -18,13 +18,20 @@ class Randomness:
 
     @classmethod
     def seeded(cls, seed: int, names: Iterable[object]) -> "Randomness":
+        """A stream for each of the `names`, decided by it and `seed` alone."""
         digests = (hashlib.sha256(ascii((seed, name)).encode()).digest() for name in names)
         return cls([np.random.default_rng(list(digest)) for digest in digests])
+
+    @classmethod
+    def for_purpose(cls, purpose: str, seed: int, names: Iterable[object]) -> "Randomness":
+        """The same for one `purpose`, so that an attack never sees the draws with which its defence is scored."""
+        return cls.seeded(seed, [(purpose, name) for name in names])
 
     def __getitem__(self, index: Iterable[int]) -> "Randomness":
         return Randomness([self.streams[i] for i in index])
 
     def seeds(self) -> list[int]:
+        """A fresh seed from each stream."""
         return [int(stream.integers(2**31)) for stream in self.streams]
 
     def numbers(self, *shape: int) -> Tensor:
@@ -39,6 +46,7 @@ class Randomness:
         return noise
 
     def normal(self, like: Tensor) -> Tensor:
+        """Standard normal pixel noise, made on the device of `like`."""
         return torch.erfinv((2 * self.uniform(like) - 1).clamp_(min=-1 + 1e-7)) * 2**0.5
 
 

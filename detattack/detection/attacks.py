@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from detattack.core import rules, transforms
-from detattack.core.attack import Attack, noise
+from detattack.core.attack import Attack, Capability, noise
 from detattack.core.budgets import unit_length, unit_max
 from detattack.core.loop import Perturbed
 from detattack.core.recipes import Recipe, constant, quarter, shrinking
 from detattack.detection import baselines, native, objectives
-from detattack.detection.job import Aim, DetectionJob
-from detattack.detection.surrogate import RANKED_TARGETS
+from detattack.detection.job import DetectionJob, ObjectiveFactory
+from detattack.detection.targets import target_label
 
 USUAL_EPS = 8 / 255
 DEFAULT = "untargeted"
@@ -18,24 +18,26 @@ AUTO = ("untargeted", "vanishing", "fabrication", "tog-untargeted")
 """What `auto` tries."""
 
 _STEPS = ("steps", "step_size")
-_AIMED = (*_STEPS, "ground_truth")
+_STEPS_AND_TARGETS = (*_STEPS, "ground_truth")
 # The first steps cross the whole budget. Lowering AP wants large steps to the end; an exact goal wants small last ones.
-_BOLD = Recipe(rule=partial(rules.momentum, decay=0.6), schedule=shrinking(1.5, 0.7), rounded=True)
-_OURS = Recipe(rule=partial(rules.momentum, decay=0.7), schedule=shrinking(1.3, 0.05), rounded=True)
+_LARGE_STEPS = Recipe(rule=partial(rules.momentum, decay=0.6), schedule=shrinking(1.5, 0.7), rounded=True)
+_SHRINKING_STEPS = Recipe(rule=partial(rules.momentum, decay=0.7), schedule=shrinking(1.3, 0.05), rounded=True)
 _TOG = Recipe(schedule=quarter, random_start=True)
 
 
-def _descending(aim: Aim, by_parts: Aim | None = None) -> Callable[[DetectionJob], Perturbed]:
+def _descending(
+    factory: ObjectiveFactory, by_parts: ObjectiveFactory | None = None
+) -> Callable[[DetectionJob], Perturbed]:
     """`by_parts` takes over when the user names parts of the native loss."""
-    return lambda job: job.descend(job.objective(by_parts if by_parts and job.options.loss else aim))
+    return lambda job: job.descend(job.objective(by_parts if by_parts and job.settings.loss else factory))
 
 
-def _relabelling(aim: Aim) -> Callable[[DetectionJob], Perturbed]:
+def _relabelling(factory: ObjectiveFactory) -> Callable[[DetectionJob], Perturbed]:
     """Where each object gets a class of its own, the record says which."""
 
     def run(job: DetectionJob) -> Perturbed:
-        result = _descending(aim, native.mislabel)(job)
-        if (job.options.target or RANKED_TARGETS[0]) in RANKED_TARGETS:
+        result = _descending(factory, native.mislabel)(job)
+        if target_label(job.settings.target, job.surrogates[0].detector.names) is None:
             result.notes["assigned"] = list(zip(*(surrogate.assigned() for surrogate in job.surrogates)))
         return result
 
@@ -46,27 +48,27 @@ ATTACKS = {
     "untargeted": Attack(
         summary="lower AP: push real objects down and false ones above them",
         run=_descending(objectives.untargeted, native.untargeted),
-        recipe=_BOLD,
-        reads=(*_AIMED, "loss"),
+        recipe=_LARGE_STEPS,
+        reads=(*_STEPS_AND_TARGETS, "loss"),
     ),
     "vanishing": Attack(
         summary="remove every detection",
         run=_descending(objectives.vanishing, native.vanishing),
-        recipe=_OURS,
-        reads=(*_AIMED, "loss"),
+        recipe=_SHRINKING_STEPS,
+        reads=(*_STEPS_AND_TARGETS, "loss"),
         goal="vanishing",
     ),
     "mislabel": Attack(
         summary="keep each box and change its class (--target)",
         run=_relabelling(objectives.mislabel),
-        recipe=_OURS,
-        reads=(*_AIMED, "loss", "target"),
+        recipe=_SHRINKING_STEPS,
+        reads=(*_STEPS_AND_TARGETS, "loss", "target"),
         goal="mislabel",
     ),
     "fabrication": Attack(
         summary="fill the image with false detections",
         run=_descending(objectives.fabrication),
-        recipe=_OURS,
+        recipe=_SHRINKING_STEPS,
         goal="fabrication",
     ),
     "transfer": Attack(
@@ -78,26 +80,29 @@ ATTACKS = {
             schedule=shrinking(1.0, 0.3),
             steps=20,
         ),
-        reads=_AIMED,
+        reads=_STEPS_AND_TARGETS,
     ),
     "tog-untargeted": Attack(
         summary="published PGD: ascend the training loss",
         run=_descending(native.untargeted),
         recipe=_TOG,
-        reads=(*_AIMED, "loss"),
+        needs=(Capability.LOSSES,),
+        reads=(*_STEPS_AND_TARGETS, "loss"),
     ),
     "tog-vanishing": Attack(
         summary="published PGD: descend the loss against no objects",
         run=_descending(native.vanishing),
         recipe=_TOG,
-        reads=(*_AIMED, "loss"),
+        needs=(Capability.LOSSES,),
+        reads=(*_STEPS_AND_TARGETS, "loss"),
         goal="vanishing",
     ),
     "tog-mislabel": Attack(
         summary="published PGD: descend the loss against swapped labels",
         run=_relabelling(native.mislabel),
         recipe=_TOG,
-        reads=(*_AIMED, "loss", "target"),
+        needs=(Capability.LOSSES,),
+        reads=(*_STEPS_AND_TARGETS, "loss", "target"),
         goal="mislabel",
     ),
     "tog-fabrication": Attack(
@@ -113,23 +118,24 @@ ATTACKS = {
         recipe=Recipe(rule=partial(rules.momentum, decay=0.9), schedule=shrinking(0.25, 0.02), steps=100),
         combines=False,
         reads=(*_STEPS, "fit_data"),
+        needs=(Capability.LOSSES,),
         goal="vanishing",
     ),
     "dag": Attack(
         summary="Dense Adversary Generation; two-stage detectors",
         run=baselines.dag,
         recipe=Recipe(schedule=constant(0.5 / 255), steps=150, normalise=unit_max, rounded=True),
-        reads=_AIMED,
+        reads=_STEPS_AND_TARGETS,
         bounded=False,
-        needs_proposals=True,
+        needs=(Capability.PROPOSALS,),
     ),
     "rap": Attack(
         summary="Robust Adversarial Perturbation; two-stage detectors",
         run=baselines.rap,
         recipe=Recipe(schedule=constant(20 / 255), steps=200, normalise=unit_length, rounded=True),
-        reads=_AIMED,
+        reads=_STEPS_AND_TARGETS,
         bounded=False,
-        needs_proposals=True,
+        needs=(Capability.PROPOSALS,),
     ),
     "uea": Attack(
         summary="a trained generator, fitted on --fit-data; two-stage detectors",
@@ -139,24 +145,24 @@ ATTACKS = {
         combines=False,
         reads=("steps", "fit_data"),
         bounded=False,
-        needs_proposals=True,
+        needs=(Capability.PROPOSALS,),
     ),
     "poa": Attack(
         summary="Pick-Object-Attack on one class; two-stage detectors",
         run=baselines.poa,
         recipe=Recipe(schedule=constant(4 / 255), steps=60, normalise=unit_max, rounded=True),
-        reads=(*_AIMED, "target"),
+        reads=(*_STEPS_AND_TARGETS, "target"),
         bounded=False,
-        needs_proposals=True,
+        needs=(Capability.PROPOSALS,),
     ),
     "ssa": Attack(
         summary="sparse: thin crosses on at most 2% of the pixels",
         run=baselines.ssa,
         recipe=Recipe(schedule=baselines.ssa_schedule, steps=300),
-        reads=(*_AIMED, "pixels"),
+        reads=(*_STEPS_AND_TARGETS, "pixels"),
         bounded=False,
         goal="vanishing",
         native_size=True,
     ),
-    "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=()),
+    "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=(), needs=()),
 }

@@ -1,43 +1,104 @@
-"""The grid on which a perturbation is searched, and the way back to the original picture."""
+"""The grid on which a perturbation is searched, and the way back to the original pictures."""
 
 from collections.abc import Sequence
 
 import cv2
+import numpy as np
+import torch
 from torch import Tensor
 
 from detattack.core.budgets import Budget, Linf
 from detattack.core.pixels import Picture, Size, resize, to_pictures, to_tensor
-from detattack.detection.adapters.base import Detector
+from detattack.detection.adapters.base import Layout
 
 
 class Canvas:
-    """The network's size where that is exact, and the picture's own size otherwise.
+    """The pictures' own pixels, which the loop resizes in each step. This is right for every model and budget."""
 
-    A bilinear reduction by two or more reads a separate 2x2 block for each of its pixels. A change made at the
-    network's size, and copied to every pixel it stands for, therefore survives the reduction, but for its
-    rounding. In other cases the loop works on the picture itself and resizes it in each step.
-    """
+    def __init__(self, pictures: Sequence[Picture], device: torch.device) -> None:
+        self.clean = to_tensor(pictures, device)
 
-    def __init__(
-        self, pictures: Sequence[Picture], detectors: Sequence[Detector], budget: Budget, *, native: bool = False
-    ) -> None:
-        self._pictures = pictures
-        self.original: Size = pictures[0].shape[0], pictures[0].shape[1]
-        reduced, *others = {detector.layout(self.original).size for detector in detectors}
-        exact = not others and all(full >= 2 * small for full, small in zip(self.original, reduced))
-        # Copying a change to more pixels keeps its L∞ norm, but no other.
-        self.size = reduced if exact and isinstance(budget, Linf) and not native else self.original
-        self._small = [resize(picture, self.size) for picture in pictures]
-        self.clean = to_tensor(self._small, detectors[0].device)
+    def shown(self, images: Tensor) -> Tensor:
+        """Images on this canvas, as `Layout.place` takes them."""
+        return images
 
     def restored(self, images: Tensor) -> list[Picture]:
         """The original pictures with the change that turned `clean` into `images`."""
-        attacked = to_pictures(images)
-        if self.size == self.original:
-            return attacked
+        return to_pictures(images)
+
+
+class ReducedCanvas(Canvas):
+    """The network's own size, for an L∞ budget.
+
+    A bilinear reduction by two or more reads a separate 2x2 block for each of its pixels. A change made at the
+    network's size, and copied to every pixel that it stands for, therefore survives the reduction but for its rounding.
+    """
+
+    def __init__(self, pictures: Sequence[Picture], size: Size, device: torch.device) -> None:
+        self._pictures, self._small = pictures, [resize(picture, size) for picture in pictures]
+        super().__init__(self._small, device)
+
+    def restored(self, images: Tensor) -> list[Picture]:
         restored = []
-        for picture, before, after in zip(self._pictures, self._small, attacked):
+        for picture, before, after in zip(self._pictures, self._small, to_pictures(images)):
             change = cv2.subtract(after, before, dtype=cv2.CV_16S)
-            change = cv2.resize(change, self.original[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+            change = cv2.resize(change, picture.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
             restored.append(cv2.add(picture, change, dtype=cv2.CV_8U))
         return restored
+
+
+class SampledCanvas(Canvas):
+    """Only the rows and columns that a bilinear reduction by two or more reads, for a budget of energy.
+
+    The other pixels have no gradient, so the least-norm way to any change of the network's input leaves them alone.
+    """
+
+    def __init__(self, pictures: Sequence[Picture], size: Size, device: torch.device) -> None:
+        self._pictures = pictures
+        (rows, row_weights), (columns, column_weights) = map(_taps, pictures[0].shape[:2], size)
+        self._read = np.ix_(rows.ravel(), columns.ravel())
+        self._weights = [
+            torch.tensor(each, dtype=torch.float32, device=device) for each in (row_weights, column_weights)
+        ]
+        super().__init__([picture[self._read] for picture in pictures], device)
+
+    def shown(self, images: Tensor) -> Tensor:
+        for axis, weights in zip((2, 3), self._weights):
+            if weights.shape[1] > 1:
+                first, second = images.unflatten(axis, (-1, 2)).unbind(axis + 1)
+                images = first.lerp(second, weights[:, 1:] if axis == 2 else weights[:, 1])
+        return images
+
+    def restored(self, images: Tensor) -> list[Picture]:
+        restored = [picture.copy() for picture in self._pictures]
+        for picture, attacked in zip(restored, to_pictures(images)):
+            picture[self._read] = attacked
+        return restored
+
+
+def _taps(length: int, reduced: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each pixel along one reduced axis: the one or two original pixels that it reads, and their weights."""
+    centres = (np.arange(reduced) + 0.5) * length / reduced - 0.5
+    first = np.floor(centres + 1e-9).astype(int)
+    share = centres - first
+    if np.allclose(share, 0):  # an odd whole factor
+        return first[:, None], np.ones((reduced, 1))
+    return np.stack([first, first + 1], 1), np.stack([1 - share, share], 1)
+
+
+def choose_canvas(
+    pictures: Sequence[Picture], layouts: Sequence[Layout], budget: Budget, device: torch.device
+) -> Canvas:
+    """The smallest grid on which the search is exact.
+
+    Args:
+        pictures: of one size.
+        layouts: how each attacked model resizes them. With none, the pictures' own pixels are used.
+        budget: the attack's.
+        device: where the canvas lives.
+    """
+    sizes = {layout.size for layout in layouts}
+    sparse = len(sizes) == 1 and all(layout.interpolation == "bilinear" and not layout.antialias for layout in layouts)
+    if not sparse or any(full < 2 * small for full, small in zip(pictures[0].shape, layouts[0].size)):
+        return Canvas(pictures, device)
+    return (ReducedCanvas if isinstance(budget, Linf) else SampledCanvas)(pictures, layouts[0].size, device)

@@ -1,4 +1,4 @@
-"""A detector's prediction behind an input defence."""
+"""A model's prediction behind an input defence."""
 
 from collections.abc import Sequence
 
@@ -6,32 +6,51 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
+from detattack.core.boxes import Detections, extent, iou, sides
 from detattack.core.defences import Defence
 from detattack.core.pixels import Picture, to_pictures, to_tensor
 from detattack.core.randomness import Randomness
-from detattack.detection.adapters.base import Detections, Detector
-from detattack.detection.metrics import iou
+from detattack.detection.adapters.base import Predictor, predictions
+
+_SAME_OBJECT_IOU = 0.5
+_MOST_POOLED = 10_000
+_CANDIDATES_PER_SLOT = 4
+"""Voting reorders the pooled boxes, so it is done for this many times as many as are kept."""
 
 
-def predict(detector: Detector, pictures: Sequence[Picture], defence: Defence, rng: Randomness) -> list[Detections]:
-    extent = np.array(pictures[0].shape[1::-1] * 2, np.float32)
+def predict(
+    model: Predictor, pictures: Sequence[Picture], defence: Defence | None, seed: int, names: Sequence[object]
+) -> list[Detections]:
+    """The detections on pictures of one size, in their own pixels.
+
+    Args:
+        model: any predictor.
+        pictures: before the defence.
+        defence: None for the model's plain prediction.
+        seed: with `names`, one for each picture, it decides a random defence's draws.
+    """
+    if defence is None:
+        return predictions(model, pictures)
+    size = pictures[0].shape[0], pictures[0].shape[1]
     ballots: list[list[Detections]] = [[] for _ in pictures]
-    for view in defence.views(to_tensor(pictures, detector.device), rng):
-        for row, rows in enumerate(detector.predict(to_pictures(view.images))):
+    for view in defence.views(to_tensor(pictures, model.device), Randomness.for_purpose("defence", seed, names)):
+        for row, found in enumerate(predictions(model, to_pictures(view.images))):
             if view.warps:  # where the whole picture went says how to bring the boxes back
                 frame = view.move(row, torch.tensor([[0.0, 0.0, 1.0, 1.0]]))[0].numpy()
-                origin, scale = np.tile(frame[:2], 2), np.tile(frame[2:] - frame[:2], 2)
-                rows[:, :4] = ((rows[:, :4] / extent - origin) / scale).clip(0, 1) * extent
-            ballots[row].append(rows)
+                found = found.moved(shift=-(frame * extent(size))[:2]).moved(1 / sides(frame)).clipped(size)
+            ballots[row].append(found)
     return [votes[0] if len(votes) == 1 else _vote(votes) for votes in ballots]
 
 
 def _vote(ballots: list[Detections]) -> Detections:
     """Pool the draws' boxes by NMS. Each survivor scores the mean, over the draws, of its best match there."""
-    pooled = torch.from_numpy(np.concatenate(ballots))
-    pooled = pooled[pooled[:, 4].argsort(descending=True, stable=True)[:10_000]]
-    most = max(len(rows) for rows in ballots)
-    leaders = pooled[batched_nms(pooled[:, :4], pooled[:, 4], pooled[:, 5], 0.5)[: 4 * most]].numpy()
-    matches = (((iou(leaders, rows) >= 0.5) & (leaders[:, 5:] == rows[:, 5])) * rows[:, 4] for rows in ballots)
-    leaders[:, 4] = np.mean([scores.max(1, initial=0) for scores in matches], 0)
-    return leaders[np.argsort(-leaders[:, 4], kind="stable")[:most]]
+    pooled, most = Detections.joined(ballots).best_first()[:_MOST_POOLED], max(map(len, ballots))
+    kept = batched_nms(*map(torch.tensor, (pooled.boxes, pooled.scores, pooled.labels)), _SAME_OBJECT_IOU)
+    leaders = pooled[kept[: _CANDIDATES_PER_SLOT * most].numpy()]
+
+    def best_match(found: Detections) -> np.ndarray:
+        same = (iou(leaders.shapes, found.shapes) >= _SAME_OBJECT_IOU) & (leaders.labels[:, None] == found.labels)
+        return (same * found.scores).max(1, initial=0)
+
+    scores = np.mean([best_match(found) for found in ballots], 0)
+    return Detections(leaders.boxes, scores, leaders.labels, leaders.oriented).best_first()[:most]

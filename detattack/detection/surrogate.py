@@ -1,146 +1,147 @@
 """One attacked detector, with what the objectives need to know about a batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from detattack.core.boxes import Detections, Objects, covering, overlaps
 from detattack.core.pixels import Size
 from detattack.core.randomness import Randomness
 from detattack.core.transforms import View
-from detattack.data.class_names import find_class
-from detattack.detection.adapters.base import Candidates, Detections, Detector, Layout
-from detattack.options import Options
+from detattack.detection.adapters.base import Candidates, Detector, Layout, Window
+from detattack.detection.targets import LEAST_LIKELY, attacked_labels, target_label
+from detattack.settings import AttackSettings
 
 T = TypeVar("T")
 
-RANKED_TARGETS = ("most-likely", "least-likely")
+_SCORE_TIE_BREAK = 0.1
+"""Among the candidates on a detection's box, this much of the score tells which one became the detection."""
 
 
-def overlaps(first: Tensor, second: Tensor) -> Tensor:
-    """The IoU of corner boxes, broadcast against each other. One coordinate at a time is fastest on a CPU."""
-    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = (boxes.movedim(-1, 0).contiguous() for boxes in (first, second))
-    shared = (ax2.minimum(bx2) - ax1.maximum(bx1)).relu() * (ay2.minimum(by2) - ay1.maximum(by1)).relu()
-    return shared / ((ax2 - ax1) * (ay2 - ay1) + 1e-6 + (bx2 - bx1) * (by2 - by1) - shared)
-
-
-def as_fractions(rows: Detections | Tensor, size: Size, device: torch.device) -> Tensor:
-    rows = torch.as_tensor(rows, dtype=torch.float32, device=device)
-    return rows / rows.new_tensor([*size[::-1] * 2, 1, 1])
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Surrogate:
+    """A detector whose gradient the attack follows, and its view of one batch.
+
+    Args:
+        detector: the adapter.
+        layout: how it resizes and pads the pictures.
+        size: the pictures' height and width.
+        clean: the batch on the attack's canvas.
+        find: returns each image's clean detections at every score, or its labels. It is called only if needed.
+        settings: what the user set about the attack.
+        rng: a random stream for each image.
+        shown: turns images on the canvas into what `layout` resizes.
+        tiles: for a tiled detector, each tile's window and a surrogate for it.
+    """
+
     detector: Detector
     layout: Layout
+    size: Size
     clean: Tensor
-    """The batch on the attack's canvas."""
-    find: Callable[[], Sequence[Tensor]]
-    """For each image, its clean detections at every score (or its ground truth), with corners as fractions."""
-    options: Options
+    find: Callable[[], Sequence[Detections]]
+    settings: AttackSettings
     rng: Randomness
-    _memory: dict[Any, Any] = field(default_factory=dict)
+    shown: Callable[[Tensor], Tensor] = lambda images: images
+    tiles: Sequence[tuple[Window, "Surrogate"]] = ()
+    _matches: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
-    def found(self) -> Sequence[Tensor]:
-        return [rows.clone() for rows in self.find()]  # a caller's inference tensors could not enter a graph
+    def found(self) -> list[Objects]:
+        """Each image's objects at every score, best first, as fractions of the picture."""
+        return [Objects.as_fractions(found, self.size, self.detector.device) for found in self.find()]
 
     @cached_property
     def wanted(self) -> Tensor:
-        """Which classes are under attack."""
-        names = self.detector.names
-        chosen = [find_class(name, names) for name in self.options.classes] or range(len(names))
-        return torch.tensor([label in chosen for label in range(len(names))], device=self.detector.device)
+        """For each class, whether it is under attack."""
+        labels = attacked_labels(self.settings.classes, self.detector.names)
+        return torch.tensor([label in labels for label in range(len(self.detector.names))], device=self.detector.device)
 
-    def _confident(self, wanted: Tensor) -> list[Tensor]:
-        return [rows[(rows[:, 4] >= self.options.conf) & wanted[rows[:, 5].long()]] for rows in self.found]
+    def _confident(self, wanted: Tensor) -> list[Objects]:
+        return [objects[(objects.scores >= self.settings.conf) & wanted[objects.labels]] for objects in self.found]
 
     @cached_property
-    def targets(self) -> list[Tensor]:
+    def targets(self) -> list[Objects]:
         """The objects to attack."""
         return self._confident(self.wanted)
 
     @cached_property
-    def bystanders(self) -> list[Tensor]:
-        """The objects that `classes` leaves out."""
-        if not self.options.classes:
-            return [self.clean.new_zeros(0, 6)] * len(self.clean)
+    def bystanders(self) -> list[Objects]:
+        """The confident objects of the classes that are not under attack."""
+        if not self.settings.classes:  # which needs no clean pass
+            return [Objects.as_fractions(Detections.of([]), self.size, self.detector.device)] * len(self.clean)
         return self._confident(~self.wanted)
 
     @cached_property
-    def relabelled(self) -> list[Tensor]:
-        """The targets with the labels that `target` assigns them. One that has its label already must keep it."""
-        target = self.options.target or "most-likely"
-        if target not in RANKED_TARGETS:
-            label = find_class(target, self.detector.names)
-            return [_labelled(rows, label) for rows in self.targets]
+    def relabelled(self) -> list[Objects]:
+        """The targets with the labels that the `target` setting gives them."""
+        if (label := target_label(self.settings.target, self.detector.names)) is not None:
+            return [replace(objects, labels=torch.full_like(objects.labels, label)) for objects in self.targets]
         with torch.no_grad():
             head = self.heads(self.clean_view)[0]
-            logits, boxes = head.logits, head.boxes
+            logits, shapes = head.logits, head.shapes
         relabelled = []
-        for i, rows in enumerate(self.placed(self.clean_view, self.targets)):
-            own = rows[:, 5].long()
-            # The candidate that became the detection: on its box, and the surest of its class.
-            source = (overlaps(rows[:, None, :4], boxes[i]) + 0.1 * logits[i].T[own].sigmoid()).argmax(1)
-            ranking = logits[i, source] * (1 if target == "most-likely" else -1)
-            relabelled.append(_labelled(self.targets[i], ranking.scatter(1, own[:, None], -torch.inf).argmax(1)))
+        for i, objects in enumerate(self.placed(self.clean_view, self.targets)):
+            overlap = overlaps(head.shapes_of(objects)[:, None], shapes[i])
+            source = (overlap + _SCORE_TIE_BREAK * logits[i].T[objects.labels].sigmoid()).argmax(1)
+            ranking = logits[i, source] * (-1 if self.settings.target == LEAST_LIKELY else 1)
+            labels = ranking.scatter(1, objects.labels[:, None], -torch.inf).argmax(1)
+            relabelled.append(replace(self.targets[i], labels=labels))
         return relabelled
 
     @cached_property
-    def desired(self) -> list[Tensor]:
+    def desired(self) -> list[Objects]:
         """What a mislabel attack wants the detector to see."""
-        return [torch.cat([rows[:, :6], spared]) for rows, spared in zip(self.relabelled, self.bystanders)]
+        return [Objects.joined(both) for both in zip(self.relabelled, self.bystanders)]
 
     def assigned(self) -> list[list]:
-        """For the record of each image: the fractional box, old class and new class of each relabelled object."""
+        """For each image's record: the fractional corners, old class and new class of each relabelled object."""
         names = self.detector.names
         return [
-            [[*(round(value, 6) for value in row[:4]), names[int(row[6])], names[int(row[5])]] for row in rows.tolist()]
-            for rows in self.relabelled
+            [
+                [*(round(value, 6) for value in box), names[old], names[new]]
+                for box, old, new in zip(before.boxes.tolist(), before.labels.tolist(), after.labels.tolist())
+            ]
+            for before, after in zip(self.targets, self.relabelled)
         ]
 
     @property
     def clean_view(self) -> View:
+        """The whole batch, unchanged."""
         return View(self.clean, list(range(len(self.clean))), self.rng)
 
     def inputs(self, view: View) -> Tensor:
-        return self.layout.place(view.images)
+        """The network's input for a view: resized and padded, in float32."""
+        return self.layout.place(self.shown(view.images)).float()
 
     def heads(self, view: View) -> list[Candidates]:
+        """The detector's candidates for a view: those of its final head, and then of its proposal head if any."""
         return self.detector.candidates(self.inputs(view), self.layout)
 
-    def place(self, view: View, row: int, objects: Tensor) -> Tensor:
-        """One image's objects where the view shows them, in the network's pixels."""
-        return torch.cat([self.layout.to_network(view.move(row, objects[:, :4])), objects[:, 4:]], 1)
+    def place(self, view: View, row: int, objects: Objects) -> Objects:
+        """The `objects` of one `row` of a view, where the view shows them, in the network's pixels."""
+        return objects.mapped(lambda boxes: self.layout.to_network(view.move(row, boxes)))
 
-    def placed(self, view: View, objects: Sequence[Tensor]) -> list[Tensor]:
+    def placed(self, view: View, objects: Sequence[Objects]) -> list[Objects]:
+        """The same for every row of a view, from the `objects` of the whole batch."""
         return [self.place(view, row, objects[i]) for row, i in enumerate(view.index)]
 
     def matched(self, purpose: str, head: Candidates, view: View, match: Callable[[int], T]) -> list[T]:
-        """`match(row)` for each row of the view. It runs once only where neither candidates nor pixels move."""
+        """`match(row)` for each row of the view, without gradients.
+
+        Where neither the head's candidates nor the view's pixels move, the result is kept under `purpose` and reused.
+        """
         keys = [(purpose, head.proposals, i) for i in view.index]
-        _ = head.boxes  # computed here, where its gradient is still recorded
+        _ = head.shapes  # computed here, where its gradient is still recorded
         with torch.no_grad():
-            for row, key in enumerate(keys):
-                if key not in self._memory or not head.fixed or view.warps:
-                    self._memory[key] = match(row)
-        return [self._memory[key] for key in keys]
+            if not head.fixed or view.warps:
+                return [match(row) for row in range(len(keys))]
+            self._matches.update({key: match(row) for row, key in enumerate(keys) if key not in self._matches})
+        return [self._matches[key] for key in keys]
 
-    def covering(self, boxes: Sequence[Tensor]) -> Tensor:
-        """On the canvas, the summed weight of the boxes that cover each pixel. Rows: fractional corners, weight."""
-        maps = []
-        for rows in boxes:
-            xs, ys = ((torch.arange(n, device=rows.device) + 0.5) / n for n in self.clean.shape[:1:-1])
-            across, down = ((at >= rows[:, [a]]) & (at <= rows[:, [a + 2]]) for a, at in enumerate((xs, ys)))
-            maps.append((down * rows[:, 4:5]).T @ across.float())
-        return torch.stack(maps)[:, None]
-
-
-def _labelled(rows: Tensor, labels: Tensor | int) -> Tensor:
-    """The old class moves to a seventh column."""
-    rows = torch.cat([rows, rows[:, 5:]], 1)
-    rows[:, 5] = labels
-    return rows
+    def covering(self, objects: Sequence[Objects]) -> Tensor:
+        """(batch, 1, height, width) on the canvas: the summed scores of the `objects` that cover each pixel."""
+        return torch.stack([covering(each, (self.clean.shape[2], self.clean.shape[3])) for each in objects])[:, None]

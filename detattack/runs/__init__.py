@@ -1,1 +1,1 @@
-"""The run loop for both tasks: conditions, files, resuming, ranks and reports."""
+"""Execution: the plan of a run, its identity and folder, and the work on its batches. Nothing here scores."""

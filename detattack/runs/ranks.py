@@ -1,44 +1,28 @@
-"""The processes that torchrun started. They share the run folder, and only ever wait for each other."""
+"""The processes that torchrun started. They share the run folder and its locks, and nothing else.
+
+There is no process group, with which mmdet's losses would all-reduce across images, and no rendezvous. A rank waits
+only for work that another is doing, so a run finishes whichever of the ranks take part.
+"""
 
 import os
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
-
-from torch import distributed
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's `rank` among `count`, and its number on its own machine (`local`)."""
+
     rank: int = 0
     count: int = 1
     local: int = 0
-    store: Any = None
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        """Only a key-value store is opened. With a process group, mmdet's losses would all-reduce across images."""
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            return cls()
-        store, rank, count = next(distributed.rendezvous("env://"))
-        store.set_timeout(timedelta(days=20))  # torchrun itself ends the others when a rank is lost
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        runs = store.add(f"detattack/{attempt}/runs-of-{rank}", 1)
-        store = distributed.PrefixStore(f"detattack/{attempt}/{runs}", store)
-        return cls(rank, count, int(os.environ.get("LOCAL_RANK", 0)), store)
+        """From torchrun's variables. Without them there is one rank."""
+        return cls(
+            *(int(os.environ.get(name, usual)) for name, usual in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0)))
+        )
 
-    def from_first(self, key: str, value: str = "") -> str:
-        """Rank 0 gives `value`; the others wait for it."""
-        if self.store is None:
-            return value
-        if self.rank == 0:
-            self.store.set(key, value)
-        return self.store.get(key).decode()
-
-    def meet(self, key: str, *, leaving: bool = False) -> None:
-        """Wait for all ranks. When `leaving`, only rank 0 waits, since the store may end with it."""
-        if self.store is None:
-            return
-        self.store.set(f"{key}/{self.rank}", "")
-        if self.rank == 0 or not leaving:
-            self.store.wait([f"{key}/{rank}" for rank in range(self.count)])
+    def shares(self) -> list[int]:
+        """Every rank's share of the batches, this one's first. It goes on to those that no other rank has taken up."""
+        return [(self.rank + step) % self.count for step in range(self.count)]

@@ -1,93 +1,120 @@
-"""One run, from checked options to its report."""
+"""One run, from a task to a folder in which every batch is finished."""
 
-import os
-from contextlib import ExitStack
-from dataclasses import fields
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
 from detattack.core.loop import gradients_on
 from detattack.errors import InputError
-from detattack.options import FILE_OPTIONS, Options
-from detattack.runs.conditions import SAVED, Condition, plan, slug
-from detattack.runs.folder import RunFolder, default_root
-from detattack.runs.ledger import Ledger, image_path
+from detattack.runs import reuse
+from detattack.runs.condition import Condition
+from detattack.runs.finished import FinishedRun
+from detattack.runs.fitting import FittingData
+from detattack.runs.folder import OtherRun, RunFolder, default_roots
+from detattack.runs.identity import identity
+from detattack.runs.ledger import TOTAL, Ledger, batch_file, fitted_file, image_path, is_whole
+from detattack.runs.planning import plan_run
 from detattack.runs.ranks import Ranks
-from detattack.runs.report import Reporter
 from detattack.runs.saved import SavedImages
-from detattack.runs.task import Task, digest
-from detattack.runs.worker import Worker, batch_file
-
-# Files are identified by their content, so a run may move with its data. The others change no result.
-_NOT_SETTINGS = FILE_OPTIONS | {"out", "fail_under", "threads", "quiet", "device"}
+from detattack.runs.task import Task
+from detattack.runs.worker import Worker
 
 
-def _identity(task: Task, saved: SavedImages | None) -> dict[str, Any]:
-    given = {f.name: value for f in fields(Options) if (value := getattr(task.options, f.name)) != f.default}
-    settings = {name: value for name, value in given.items() if name not in _NOT_SETTINGS}
-    settings |= {
-        "device": task.device.type,
-        "defence": [defence and defence.name for defence in task.defences],
-        "victim": task.victims,
-    }
-    attacked = {"attacked images": digest([item.digest for item in saved.items])} if saved else {}
-    return {"settings": settings, **task.digests(), **attacked}
+@contextmanager
+def run(task: Task, ranks: Ranks, name: str) -> Iterator[FinishedRun]:
+    """Do whatever the run folder still lacks, and hold the folder while the caller writes the report.
 
-
-def _inputs(task: Task, saved: SavedImages | None) -> set[Path]:
-    options = task.options
-    files = [Path(source) for source in (*options.model, *options.victim) if isinstance(source, str)]
-    given = (options.data, options.fit_data, *options.config, *files)
-    items = (item for item in (*task.items, *(saved.items if saved else ())) if item.path != options.data)
-    return {path for path in given if path} | {item.path.parent for item in items}
-
-
-def _finished(folder: RunFolder, number: int, names: list[str], leaves: list[Condition]) -> float | None:
-    """The time that a batch took, if all its files are there."""
-    images = (image_path(leaf, name) for leaf in leaves if leaf.keeps_images for name in names)
-    seconds = Ledger().read(folder.root / batch_file(number))
-    return seconds if seconds is not None and all((folder.root / image).exists() for image in images) else None
-
-
-@gradients_on()
-def run(task: Task, ranks: Ranks, started: float) -> dict[str, Any]:
-    """Do whatever the run folder still lacks, and return the report. `started` is a `perf_counter` reading."""
-    options = task.options
-    conditions = plan(task)
+    Args:
+        task: the models, data and settings.
+        ranks: this process's place among those that share the work.
+        name: for the progress bar, and for the folder if the user named none.
+    """
+    conditions, settings = plan_run(task), task.settings
     leaves = [leaf for condition in conditions for leaf in condition.leaves()]
-    saved = SavedImages(options.images, task.items) if options.images else None
-    for leaf in [] if saved else leaves:
-        task.check(leaf)
-    identity = _identity(task, saved)
-    name = slug("+".join(options.attack) or SAVED)
-    folder = RunFolder(Path(os.path.abspath(options.out or default_root(name, identity))), identity, ranks.rank)
-    folder.refuse_overlap(_inputs(task, saved))
-    batches, worker = task.batches(), Worker(task, leaves, folder, saved)
-    with ExitStack() as stack:
-        if ranks.rank == 0:
-            stack.enter_context(folder.claimed())
-            worker.fit()
-        if ranks.from_first("identity", digest(identity)) != digest(identity) or not folder.state.is_dir():
-            raise InputError("every rank needs the same options, models and data, and --out on a shared file system")
-        earlier = [_finished(folder, n, [task.items[i].name for i in batch], leaves) for n, batch in enumerate(batches)]
-        ranks.meet("surveyed")
-        open_numbers = [number for number, seconds in enumerate(earlier) if seconds is None]
-        mine = {number: batches[number] for number in open_numbers[ranks.rank :: ranks.count]}
-        hidden = options.quiet or ranks.rank > 0 or not mine
-        with tqdm(total=sum(map(len, mine.values())), desc=name, unit="image", disable=hidden) as bar:
-            for count in worker.work(mine):
-                bar.update(count)
-        ranks.meet("attacked")
-        if ranks.rank == 0:
-            ledger = Ledger()
-            for number in range(len(batches)):
-                if ledger.read(folder.root / batch_file(number)) is None:
-                    raise InputError(
-                        f"{folder.root / batch_file(number)}: is missing or damaged; run the command again"
-                    )
-            Reporter(task, folder, ledger, started - sum(filter(None, earlier))).write(conditions)
-        ranks.from_first("reported")
-        ranks.meet("finished", leaving=True)
-        return folder.read_report()
+    saved = SavedImages(settings.saved_images, task.items) if settings.saved_images else None
+    fitting = FittingData.choose(task) if any(leaf.plan and leaf.plan.attack.fit for leaf in leaves) else None
+    about = identity(task, fitting.other_items if fitting else [], saved.items if saved else [])
+    batches, inputs = dict(enumerate(task.batches())), _inputs(task, saved, fitting)
+    for root in [settings.out] if settings.out else default_roots(name, about):
+        folder = RunFolder(root, about, ranks.rank)
+        folder.refuse_overlap(inputs)
+        worker = Worker(task, leaves, folder, saved)
+        with ExitStack() as held, gradients_on():
+            try:
+                held.enter_context(folder.claimed())
+                earlier = _reusable(worker, batches, fitting)
+            except OtherRun:
+                if settings.out:
+                    raise
+                continue
+            _work(worker, batches, fitting, ranks, name, done=len(earlier))
+            ledger, earlier_seconds = Ledger(), 0.0
+            for number in sorted(batches, key=lambda number: number not in earlier):
+                if not is_whole(path := folder.root / batch_file(number)):
+                    raise InputError(f"{path}: is missing or damaged; run the command again")
+                ledger.add(path)
+                earlier_seconds = ledger.seconds[TOTAL] if number in earlier else earlier_seconds
+            held.enter_context(folder.turn("report"))
+            yield FinishedRun(folder, conditions, ledger, earlier_seconds if ranks.count == 1 else 0.0)
+            return
+
+
+def _inputs(task: Task, saved: SavedImages | None, fitting: FittingData | None) -> set[Path]:
+    """Every file and folder that the run reads."""
+    settings = task.settings
+    named = [settings.data.path, settings.fit_data, *(model.config for model in task.models)]
+    named += [model.source for model in task.models if isinstance(model.source, str)]
+    named += [settings.attack.masks] if isinstance(settings.attack.masks, Path) else []
+    items = (*task.items, *(saved.items if saved else ()), *(fitting.other_items if fitting else ()))
+    images = {item.path for item in items if item.path != settings.data.path}
+    links = {path for path in images if path.is_symlink()}
+    return {Path(path) for path in named if path} | {path.parent for path in images} | links
+
+
+def _reusable(worker: Worker, batches: dict[int, list[int]], fitting: FittingData | None) -> set[int]:
+    """The numbers of the batches that the folder holds. If this run would make them otherwise, it is refused."""
+    root = worker.folder.root
+    stored = {number: positions for number, positions in batches.items() if is_whole(root / batch_file(number))}
+    unfitted = [leaf for leaf in _fitted(worker.leaves) if stored and not (root / fitted_file(leaf)).exists()]
+    cause = f"it has lost {fitted_file(unfitted[0])}" if unfitted else reuse.what_changed(worker, stored, fitting)
+    if cause:
+        raise OtherRun(f"--out {root} holds another run: {cause}. It is left as it is; choose a new folder")
+    return set(stored)
+
+
+def _fitted(leaves: Sequence[Condition]) -> list[Condition]:
+    return [leaf for leaf in leaves if leaf.plan and leaf.plan.attack.fit]
+
+
+def _is_finished(worker: Worker, number: int, positions: list[int]) -> bool:
+    names, root = [worker.task.items[i].name for i in positions], worker.folder.root
+    images = (image_path(leaf.folder, name) for leaf in worker.leaves if leaf.keeps_images for name in names)
+    return is_whole(root / batch_file(number)) and all((root / image).exists() for image in images)
+
+
+def _work(
+    worker: Worker, batches: dict[int, list[int]], fitting: FittingData | None, ranks: Ranks, name: str, done: int
+) -> None:
+    """Fit what needs it, and finish every batch, this rank's share first. `done` batches were stored before."""
+    folder, task = worker.folder, worker.task
+    if ranks.count > 1:
+        folder.bind()  # so that a rank with other settings is refused now
+    with folder.turn("fitting"):
+        for leaf in _fitted(worker.leaves):
+            # No stored batch vouches for a fit that stands alone, unless another rank has just made it.
+            if fitting and not ((done or ranks.count > 1) and (folder.root / fitted_file(leaf)).exists()):
+                folder.write(fitted_file(leaf), fitting.fit(leaf))
+    made = None
+    for share in ranks.shares():
+        with folder.turn(f"share-{share}"):
+            mine = {n: batch for n, batch in batches.items() if n % ranks.count == share}
+            if not (mine := {n: batch for n, batch in mine.items() if not _is_finished(worker, n, batch)}):
+                continue
+            (folder.root / "report.json").unlink(missing_ok=True)  # a folder has a report only when it is finished
+            made = made or reuse.provenance(task, worker.leaves, fitting)
+            hidden = task.settings.quiet or ranks.rank > 0
+            with tqdm(total=sum(map(len, mine.values())), desc=name, unit="image", disable=hidden) as bar:
+                for count in worker.work(mine, made):
+                    bar.update(count)

@@ -4,7 +4,8 @@ import torch
 import torchattacks
 
 from detattack import Classifier, InputError, Preprocessing
-from detattack.classification import interference, metrics
+from detattack.analysis import classification as metrics
+from detattack.classification import interference
 from detattack.classification.attacks import ATTACKS
 from detattack.core.pixels import to_pictures, to_tensor
 from detattack.data.images import read_picture

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage.metrics import structural_similarity
 
-from detattack.core.budgets import L2, Linf, fit, noise
+from detattack.core.budgets import L2, Linf, confine, noise
 from detattack.core.pixels import distances, to_pictures
 from detattack.core.randomness import Randomness
 
@@ -30,13 +30,13 @@ def test_linf_is_floored_to_whole_levels(eps, expected):
 @given(st.integers(0, 999), st.floats(0, 0.2))
 def test_linf_holds_on_the_saved_pixels_and_is_spent(seed, eps):
     clean, wild = random_images(seed)
-    assert np.abs(levels(fit(wild, clean, Linf(eps))) - levels(clean)).max() == int(eps * 255 + 1e-4)
+    assert np.abs(levels(confine(wild, clean, Linf(eps))) - levels(clean)).max() == int(eps * 255 + 1e-4)
 
 
 @given(st.integers(0, 999), st.floats(0.02, 3))
 def test_l2_holds_on_the_saved_pixels_and_is_spent(seed, eps):
     clean, wild = random_images(seed)
-    lengths = np.linalg.norm((levels(fit(wild, clean, L2(eps))) - levels(clean)).reshape(2, -1), axis=1) / 255
+    lengths = np.linalg.norm((levels(confine(wild, clean, L2(eps))) - levels(clean)).reshape(2, -1), axis=1) / 255
     assert (lengths <= eps + 1e-9).all()
     assert (lengths > 0.95 * eps).all()
 
@@ -54,7 +54,7 @@ def test_the_mask_holds(budget):
     clean, wild = random_images(0)
     mask = torch.zeros(2, 1, 12, 12, dtype=torch.bool)
     mask[..., :5] = True
-    for attacked in (fit(wild, clean, budget, mask), noise(clean, budget, Randomness.seeded(0, "ab"), mask)):
+    for attacked in (confine(wild, clean, budget, mask), noise(clean, budget, Randomness.seeded(0, "ab"), mask)):
         moved = levels(attacked) != levels(clean)
         assert moved[:, :, :5].any()
         assert not moved[:, :, 5:].any()

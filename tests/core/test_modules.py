@@ -6,7 +6,8 @@ from torch import nn
 
 from detattack import InputError
 from detattack.core import pickles
-from detattack.core.modules import borrowed, frozen_copy, fused
+from detattack.core.modules import borrowed, frozen_copy
+from detattack.core.preparation import prepare
 
 X = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -25,7 +26,7 @@ class Block(nn.Module):
 @pytest.mark.parametrize("taps", [False, True])
 def test_batchnorm_is_folded_only_where_that_changes_nothing(taps):
     model = Block(taps).eval()
-    fast = fused(frozen_copy(model, torch.device("cpu")), lambda network: network(X))
+    fast = prepare(frozen_copy(model, torch.device("cpu")), lambda network, images: network(images), X).model
     assert isinstance(fast.norm, nn.BatchNorm2d) == taps
     assert torch.allclose(fast(X), model(X), atol=1e-5)
 

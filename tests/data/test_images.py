@@ -32,7 +32,7 @@ def test_colour_modes_are_read_as_the_frameworks_read_them(tmp_path, pictures, m
 
 
 def test_unreadable_and_huge_images_are_named(tmp_path, pictures):
-    import detattack.detection.adapters.ultralytics_import  # noqa: F401  (which wraps Image.open)
+    import detattack.detection.adapters.yolo.compat  # noqa: F401  (which wraps Image.open)
 
     Image.fromarray(pictures[0]).save(tmp_path / "cut.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:5000])

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from detattack import Attacker, InputError
+from detattack import Attacker, InputError, Model
+from detattack.core.boxes import Detections, Objects
 from detattack.core.pixels import to_tensor
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters import load_detector
-from detattack.detection.adapters.base import Inference
-from detattack.detection.adapters.yolo_pickles import importing_from
+from detattack.detection.adapters.yolo.checkpoints import importing_from
 from tests.conftest import calm, mean_score
 
 FORK = Path(__file__).with_name("fork")
@@ -62,13 +62,14 @@ def assert_same_candidates(detector, model, small):
     assert torch.allclose((head.boxes[..., 2:] + head.boxes[..., :2]) / 2, rows[..., :2], atol=0.1)
 
 
-EXACT = Inference(imgsz=160, precision="float32")
+def exact(source, **settings):
+    return load_detector(Model(source, imgsz=160, precision="float32", **settings), CPU)
 
 
 @pytest.mark.parametrize("kind", ["stock", "tph-cbam", "tph-swin"])
 def test_checkpoints_load_without_their_source(forks, small, kind):
     model, path = forks[kind]
-    assert_same_candidates(load_detector(path, CPU, EXACT), model, small)
+    assert_same_candidates(exact(path), model, small)
 
 
 @pytest.mark.parametrize(("kind", "named"), [("new-layer", r"models\.common\.Gate"), ("changed-layer", r"2\.extra")])
@@ -76,11 +77,11 @@ def test_a_forks_own_layers_need_its_source_or_its_live_module(forks, small, kin
     model, path = forks[kind]
     with pytest.raises(InputError, match=f"best.pt.*{named}.*--model-code"):
         load_detector(path, CPU)
-    assert_same_candidates(load_detector(path, CPU, EXACT, model_code=FORK), model, small)
+    assert_same_candidates(exact(path, model_code=FORK), model, small)
     hub = nn.Module()  # AutoShape around DetectMultiBackend
     hub.model = nn.Module()
     hub.model.model = model
-    assert_same_candidates(load_detector(hub, CPU, EXACT), model, small)
+    assert_same_candidates(exact(hub), model, small)
 
 
 @pytest.mark.parametrize("kind", ["tph-cbam", "tph-swin", "new-layer"])
@@ -94,8 +95,11 @@ def test_forks_can_be_attacked(forks, small, kind, attack):
 
 
 def test_the_loss_of_an_image_does_not_depend_on_its_batch(forks, small):
-    detector = load_detector(forks["stock"][1], CPU, EXACT)
-    targets = [torch.tensor([[20.0, 20, 45, 50, 1, 2], [100, 30, 112, 41, 1, 0]]), torch.zeros(0, 6)]
+    detector = exact(forks["stock"][1])
+    targets = [
+        Objects.as_fractions(Detections.of(rows), (1, 1), CPU)
+        for rows in ([[20.0, 20, 45, 50, 1, 2], [100, 30, 112, 41, 1, 0]], [])
+    ]
     layout, rng = detector.layout((96, 160)), Randomness.seeded(0, "ab")
     together = detector.losses(to_tensor(small), layout, targets, rng)
     alone = detector.losses(to_tensor(small[:1]), layout, targets[:1], rng)

@@ -9,14 +9,15 @@ import pytest
 import torch
 
 from detattack import Attacker, InputError
+from detattack.core.boxes import iou
 from detattack.core.pixels import resize, to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
-from detattack.detection.adapters import load_detector, ultralytics_import
-from detattack.detection.metrics import iou
+from detattack.detection.adapters import load_detector
+from detattack.detection.adapters.yolo import compat
 from detattack.runtime import cpu_threads
 from detattack.trainers import adversarial_trainer
-from tests.conftest import calm, mean_score
+from tests.conftest import calm, mean_score, rows_of
 
 # isort: split
 from ultralytics import YOLO
@@ -40,14 +41,14 @@ def predicted(model, picture, **settings):
 def test_predictions_match_the_frameworks_own(shared, name):
     detector = load_detector(shared / f"weights/{name}.pt", CPU)
     for file, expected in json.loads((shared / f"reference/{name}.json").read_text()).items():
-        (rows,) = detector.predict([read_picture(shared / "data/visdrone/val/images" / file)])
+        rows = rows_of(detector, read_picture(shared / "data/visdrone/val/images" / file))
         assert rows[rows[:, 4] >= 0.25] == pytest.approx(np.reshape(expected, (-1, 6)), abs=0.01)
 
 
 @pytest.mark.parametrize("size", [(384, 640), (333, 201), (100, 150)])
 def test_predictions_match_the_predictor_at_any_size(pictures, size):
     picture = resize(pictures[0], size)
-    (rows,) = load_detector(demo.DETECTOR, CPU).predict([picture])
+    rows = rows_of(load_detector(demo.DETECTOR, CPU), picture)
     assert len(rows)
     assert rows == pytest.approx(predicted(YOLO(demo.DETECTOR), picture), abs=0.01)
 
@@ -73,7 +74,7 @@ def test_every_family_loads_predicts_and_yields(tmp_path, family):
     for source in (model, tmp_path / "a.pt"):
         (rows,) = Attacker(source, imgsz=192).predict(small[:1])
         assert rows[:5, 4:] == pytest.approx(expected[:, 4:], rel=0.01)
-        assert iou(rows[:5], expected).diagonal().min() > 0.98
+        assert iou(rows[:5, :4], expected[:, :4]).diagonal().min() > 0.98
     for attack in ("vanishing", "tog-vanishing"):
         attacker = Attacker(model, attack=attack, imgsz=192, precision="float32", eps=1 / 255)
         assert mean_score(attacker.detector, attacker(small[:1])[0]) < 0.99 * mean_score(attacker.detector, small[0])
@@ -81,9 +82,7 @@ def test_every_family_loads_predicts_and_yields(tmp_path, family):
 
 def test_only_a_name_that_ultralytics_publishes_is_downloaded(monkeypatch):
     asked = []
-    monkeypatch.setattr(
-        ultralytics_import.downloads, "attempt_download_asset", lambda name: asked.append(name) or demo.DETECTOR
-    )
+    monkeypatch.setattr(compat.downloads, "attempt_download_asset", lambda name: asked.append(name) or demo.DETECTOR)
     assert Attacker("yolov5nu.pt").names == demo.CLASSES
     with pytest.raises(InputError, match="no such file"):
         Attacker("mine.pt")

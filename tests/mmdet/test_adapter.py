@@ -6,15 +6,16 @@ import pytest
 import torch
 
 import detattack
-from detattack import Attacker, InputError
+from detattack import Attacker, InputError, Model
+from detattack.core.boxes import Objects, iou
 from detattack.core.pixels import to_tensor
 from detattack.core.randomness import Randomness
 from detattack.data import demo
 from detattack.data.images import read_picture
-from detattack.detection.adapters import load_detector, mmcv_ops, mmengine_files
-from detattack.detection.adapters.roi_pooling import pool
-from detattack.detection.metrics import iou
-from tests.conftest import ROOT
+from detattack.detection.adapters import load_detector
+from detattack.detection.adapters.mmdet import checkpoints, compat
+from detattack.detection.adapters.mmdet.roi_pooling import pool
+from tests.conftest import ROOT, rows_of
 from tests.mmdet.conftest import LOAD, PACK, stock_config
 
 # isort: split
@@ -69,7 +70,7 @@ def test_each_family_gives_its_own_detections_as_candidates_and_yields(tmp_path,
     picture = np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype=np.uint8)  # keeps the network near linear
     model = untrained(tmp_path, family, picture)
     detector = Attacker(model, precision="float32").detector
-    (rows,), layout = detector.predict([picture]), detector.layout((96, 128))
+    rows, layout = rows_of(detector, picture), detector.layout((96, 128))
     assert (layout.size, layout.padded) == ((96, 128), (128, 128))
 
     def head_on(shown):
@@ -77,12 +78,12 @@ def test_each_family_gives_its_own_detections_as_candidates_and_yields(tmp_path,
 
     head = head_on(picture)
     boxes = head.boxes[0].numpy() if family == "yolox" else head.boxes[0].clamp(0, 128).numpy()
-    close = iou(rows[:3], boxes) > 0.99
+    close = iou(rows[:3, :4], boxes) > 0.99
     scores = head.logits[0].sigmoid().numpy().T[rows[:3, 5].astype(int)]
     assert np.abs(np.where(close, scores, 9) - rows[:3, 4:5]).min(1) == pytest.approx(0, abs=2e-3)
 
     # The deepest untrained networks are chaotic beyond a change of a few pixels.
-    budget = {"eps": 2 / 255} if detector.two_stage else {"norm": "l2", "eps": 0.05}
+    budget = {"eps": 2 / 255} if hasattr(model, "roi_head") else {"norm": "l2", "eps": 0.05}
 
     def attacked(attack, **options):
         return Attacker(detector, attack=attack, steps=4, **budget, conf=float(rows[:5, 4].min()), **options)(
@@ -94,7 +95,7 @@ def test_each_family_gives_its_own_detections_as_candidates_and_yields(tmp_path,
 
     assert level(attacked("vanishing")) < level(picture) < level(attacked("fabrication"))
     assert level(attacked("tog-vanishing")) < level(attacked("tog-fabrication"))
-    targets = [torch.tensor([[20.0, 20, 60, 70, 1, 1]])]
+    targets = [Objects(torch.tensor([[20.0, 20, 60, 70]]), torch.ones(1), torch.tensor([1]))]
     inputs = layout.place(to_tensor([picture])).requires_grad_()
     parts = detector.losses(inputs, layout, targets, Randomness.seeded(0, "a"))
     assert tuple(parts) == detector.loss_parts
@@ -130,7 +131,7 @@ def test_the_fast_pooling_is_roi_align(sampling_ratio):
 def test_compiled_ops_are_left_alone_and_missing_ones_are_named():
     boxes = torch.tensor([[0.0, 0, 4, 4, 0]])
     if hasattr(mmcv._ext if hasattr(mmcv, "_ext") else None, "__file__"):
-        assert mmcv.ops.roi_align is not mmcv_ops._roi_align
+        assert mmcv.ops.roi_align is not compat._roi_align
     else:
         with pytest.raises(InputError, match="box_iou_rotated"):
             mmcv.ops.box_iou_rotated(boxes, boxes)
@@ -162,15 +163,15 @@ def test_weights_that_do_not_fit_are_never_attacked(tmp_path, pictures):
     for cause, weights in cases.items():
         torch.save({"meta": meta, "state_dict": weights}, tmp_path / "a.pth")
         with pytest.raises(InputError, match=f"a.pth: does not fit the config.*{cause}"):
-            load_detector(tmp_path / "a.pth", CPU, config=tmp_path / "config.py")
-    assert mmengine_files.load_from_local(tmp_path / "a.pth")["meta"]["trap"] is None
+            load_detector(Model(tmp_path / "a.pth", config=tmp_path / "config.py"), CPU)
+    assert checkpoints.load_from_local(tmp_path / "a.pth")["meta"]["trap"] is None
     assert not (tmp_path / "ran").exists()
 
 
 def test_predictions_match_mmdets_own(shared, cascade):
-    detector = load_detector(cascade["model"], CPU, config=cascade["config"])
+    detector = load_detector(Model(cascade["model"], config=cascade["config"]), CPU)
     for file, expected in json.loads((shared / "reference/cascade-rcnn_visdrone.json").read_text()).items():
-        (rows,) = detector.predict([read_picture(shared / "data/visdrone/val/images" / file)])
+        rows = rows_of(detector, read_picture(shared / "data/visdrone/val/images" / file))
         assert rows[rows[:, 4] >= 0.25] == pytest.approx(np.reshape(expected, (-1, 6)), abs=0.05)
 
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from detattack import InputError
+from detattack.core.pixels import to_tensor
 from detattack.data import demo, visdrone
-from detattack.hooks import AdversarialTrainingHook, Chosen
+from detattack.hooks import AdversarialTrainingHook
+from detattack.in_loop import LoopAttack
 from tests.conftest import ROOT, TWO_RANKS
 from tests.mmdet.conftest import BOXES, LOAD, PACK, RESIZE, as_json, stock_config, use_data
 
@@ -42,14 +44,14 @@ def toy(scenes, tmp_path):
 @pytest.fixture
 def attacks(monkeypatch):
     """Each batch that a hook attacks: its clean and attacked grey levels, and its objects."""
-    seen, on_inputs = [], Chosen.on_inputs
+    seen, attack = [], LoopAttack.__call__
 
-    def watched(self, detector, inputs, objects, *rest):
-        result = on_inputs(self, detector, inputs, objects, *rest)
-        seen.append((inputs * 255, result[0] * 255, objects))
+    def watched(self, detector, pictures, objects, *rest):
+        result = attack(self, detector, pictures, objects, *rest)
+        seen.append((*(to_tensor(each) * 255 for each in (pictures, result[0])), objects))
         return result
 
-    monkeypatch.setattr(Chosen, "on_inputs", watched)
+    monkeypatch.setattr(LoopAttack, "__call__", watched)
     return seen
 
 
@@ -67,7 +69,7 @@ def test_ground_truth_is_scaled_once_and_padding_is_spared(toy, attacks, tmp_pat
     metrics = runner.test()
     clean, attacked, objects = attacks[0]
     x, y, width, height = json.loads((tmp_path / "val.json").read_text())["annotations"][0]["bbox"]
-    assert objects[0][0, :4].tolist() == pytest.approx([x / 2, y / 2, (x + width) / 2, (y + height) / 2], abs=0.01)
+    assert objects[0].boxes[0].tolist() == pytest.approx([x / 2, y / 2, (x + width) / 2, (y + height) / 2], abs=0.01)
     assert torch.equal(shown[0].flip(0), attacked[0].round().byte())
     assert (attacked - clean)[:, :, :192].abs().max().round() == 8
     assert (shown[0][:, 192:] == 114).all()

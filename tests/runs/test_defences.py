@@ -4,12 +4,12 @@ import torch
 from torch import nn
 
 from detattack import Attacker
+from detattack.core.boxes import iou
 from detattack.core.defences import DEFENCES, load_defence
 from detattack.core.pixels import to_tensor
 from detattack.core.randomness import Randomness
 from detattack.data import demo
 from detattack.detection import defended
-from detattack.detection.metrics import iou
 
 GREY = torch.full((1, 3, 4, 4), 0.8)
 
@@ -46,8 +46,8 @@ def test_boxes_come_back_from_a_resizing_defence_and_votes_are_pooled(pictures):
     (plain,) = detector.predict(pictures[:1])
     moving = DEFENCES["resize-pad"]
     for defence in (moving, type(moving)("voting", moving.stages, votes=5)):
-        (rows,) = defended.predict(detector, pictures[:1], defence, Randomness.seeded(0, "a"))
-        assert np.median(iou(plain[plain[:, 4] > 0.5], rows[rows[:, 4] > 0.4]).max(1)) > 0.8
+        (found,) = defended.predict(detector, pictures[:1], defence, 0, "a")
+        assert np.median(iou(plain.confident(0.5).boxes, found.confident(0.4).boxes).max(1)) > 0.8
 
 
 class Rounding(nn.Module):
@@ -57,7 +57,8 @@ class Rounding(nn.Module):
 
 def test_a_masked_gradient_warns_and_a_defence_module_is_seen_through(classify, networks, tmp_path):
     hidden = classify(model=nn.Sequential(Rounding(), networks[0]), attack="auto", eps=0.1)
-    assert hidden["adversarial"]["accuracy"] > 0.8
+    tried = hidden["results"][0]["auto"]["accuracy"]
+    assert hidden["adversarial"]["accuracy"] <= tried["noise"] < tried["margin-pgd"] == 1
     assert ["zero" in hidden["warnings"][0], "noise" in hidden["warnings"][1]] == [True, True]
     assert classify(defence=Rounding(), eps=0.1, out=tmp_path / "open")["adversarial"]["accuracy"] == 0
 

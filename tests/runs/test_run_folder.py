@@ -15,7 +15,7 @@ from pycocotools.cocoeval import COCOeval
 import detattack
 from detattack import InputError
 from detattack.data import demo
-from detattack.detection.adapters.anchor_free import AnchorFreeDetector
+from detattack.detection.adapters.yolo.anchor_free import AnchorFreeDetector
 from detattack.runs import folder as folder_module
 from detattack.runtime import cpu_threads
 from tests.conftest import ROOT, TWO_RANKS, saved_images
@@ -208,7 +208,7 @@ def test_out_of_memory_means_a_smaller_batch_or_a_clear_message(detect, monkeypa
 def test_a_stored_format_1_folder_opens_with_nothing_to_redo(tmp_path, monkeypatch):
     """The folder's run was made on its frame.png with the shipped demo detector."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/format_1", tmp_path / "stored"))
-    monkeypatch.setattr("detattack.runs.worker.Worker._attack", None)
+    monkeypatch.setattr("detattack.runs.worker.Worker._finish", None)
     report = detattack.attack_detector(
         demo.DETECTOR, "frame.png", attack="vanishing", device="cpu", out="run", quiet=True
     )

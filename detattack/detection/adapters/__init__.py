@@ -1,32 +1,88 @@
-"""One adapter for each framework. A framework is imported only when one of its models is loaded."""
+"""The table of loaders. A framework is imported only when one of its models is loaded."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from detattack.detection.adapters.base import Detector, Inference
+from detattack.detection.adapters.base import Predictor
+from detattack.detection.adapters.wrapped import ModuleDetector
 from detattack.errors import InputError
+from detattack.settings import Model
 
 
-def load_detector(
-    source: object,
-    device: torch.device,
-    inference: Inference | None = None,
-    *,
-    config: Path | None = None,
-    model_code: Path | None = None,
-) -> Detector:
-    """From a checkpoint, a name that ultralytics downloads, or a live model, which is copied and left as it is."""
-    if isinstance(source, Detector):
-        return source
-    inference = inference or Inference()
+@dataclass(frozen=True)
+class Loader:
+    """One family of detectors.
+
+    Args:
+        module: the module whose `load(model, device)` returns the adapter.
+        recognises: whether a model is of this family. It must not import the framework.
+        settings: the fields of `Model` that the family reads, besides those that apply to every model.
+    """
+
+    module: str
+    recognises: Callable[[Model], bool]
+    settings: tuple[str, ...] = ()
+
+
+def _made_by(source: object, package: str) -> bool:
+    """Whether the class of a live object, or one of its bases, comes from `package`."""
+    return any(kind.__module__.startswith(f"{package}.") for kind in type(source).__mro__)
+
+
+def _has_suffix(source: object, suffix: str) -> bool:
+    return isinstance(source, str | Path) and str(source).lower().endswith(suffix)
+
+
+def _is_mmdet(model: Model) -> bool:
+    return bool(model.config) or _made_by(model.source, "mmdet")
+
+
+def _is_yolo(model: Model) -> bool:
+    """Any other file, or a live module with a YOLO's head, whichever fork's classes it has."""
+    if not isinstance(model.source, nn.Module):
+        return isinstance(model.source, str | Path)
+    return any(
+        hasattr(part, "nc") and any(hasattr(part, sign) for sign in ("anchors", "reg_max", "num_queries"))
+        for part in model.source.modules()
+    )
+
+
+EVERY_MODEL_SETTINGS = ("class_map", "precision", "tile", "tile_overlap")
+_NMS = ("iou", "max_det")
+
+LOADERS = {
+    "module": Loader(f"{__name__}.wrapped", lambda model: isinstance(model.source, ModuleDetector), _NMS),
+    "predictor": Loader(f"{__name__}.wrapped", lambda model: isinstance(model.source, Predictor), ("max_det",)),
+    "mmdet": Loader(f"{__name__}.mmdet.loading", _is_mmdet, ("config", *_NMS)),
+    "yolo": Loader(
+        f"{__name__}.yolo.loading", _is_yolo, ("model_code", "imgsz", "multi_label", "like_val", "head", *_NMS)
+    ),
+}
+"""By family. The first that recognises a model loads it."""
+
+
+def family(model: Model) -> str | None:
+    """The key in `LOADERS` of the family that `model` belongs to, or None if it is no detector that we know."""
+    return next((name for name, loader in LOADERS.items() if loader.recognises(model)), None)
+
+
+def load_detector(source: object, device: torch.device) -> Predictor:
+    """The adapter for a model. A live model is copied, and left as it is.
+
+    Args:
+        source: a `Model`, or anything that is the source of one.
+        device: where the adapter runs.
+    """
+    model = source if isinstance(source, Model) else Model(source)
+    if (name := family(model)) is None:
+        raise InputError(
+            f"a {type(model.source).__name__} is not a detector of a family that we know; "
+            "wrap it with detattack.wrap_module or detattack.wrap_predictor"
+        )
     with torch.inference_mode(False):
-        if config or any(kind.__module__.startswith("mmdet.") for kind in type(source).__mro__):
-            from detattack.detection.adapters import mmdet_loading
-
-            return mmdet_loading.load(source, config, device, inference)
-        if not isinstance(source, str | Path | torch.nn.Module):
-            raise InputError(f"a {type(source).__name__} is not a detector: give a checkpoint or a live model")
-        from detattack.detection.adapters import yolo_loading
-
-        return yolo_loading.load(source, model_code, device, inference)
+        return import_module(LOADERS[name].module).load(replace(model, precision=model.precision or "auto"), device)

@@ -1,10 +1,11 @@
-"""What an adapter gives the attacks. An adapter knows no attack, and an objective knows no framework."""
+"""The contract between a detector and the attacks. An adapter knows no attack, and an objective knows no framework."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,77 +13,108 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from detattack.core.attack import Capability
+from detattack.core.boxes import Detections, Objects, enclosing, extent
 from detattack.core.pixels import Picture, Size
 from detattack.core.randomness import Randomness
 from detattack.errors import InputError
-from detattack.options import Options
 
-Detections = np.ndarray
-"""float32 rows of x1, y1, x2, y2, score and class, in the picture's pixels, best first."""
+YOLO_GREY = 114 / 255
+"""The colour with which YOLOs pad."""
+
+ABSENT = -30.0
+"""The logit of a candidate that does not exist, such as one that pads a batch."""
+
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 1_000_000, 4_000_000
+"""The network input in one batch. On a CPU more is no faster."""
+_PICTURE_PIXELS_PER_INPUT = 40
+"""Limits a batch of pictures that are far larger than the network's input."""
+_LONGEST_BATCH = 16
 
 
-@dataclass(frozen=True, kw_only=True)
-class Inference:
-    """The user's prediction settings. None keeps the model's own."""
-
-    imgsz: int | None = None
-    iou: float | None = None
-    max_det: int | None = None
-    multi_label: bool = False
-    precision: str = "auto"
-    """Of the attack's gradients. Predictions are always float32."""
-
-    @classmethod
-    def of(cls, options: Options) -> "Inference":
-        return cls(**{setting.name: getattr(options, setting.name) for setting in fields(cls)})
+Window = tuple[slice, slice]
+"""The rows and columns of a part of a picture."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the resized picture sits in the network's input."""
+    """How a model's own preprocessing resizes and pads a picture.
+
+    Args:
+        size: the height and width of the resized picture.
+        padded: the height and width of the network's input.
+        top: the rows of padding above the picture.
+        left: the columns of padding to its left.
+        fill: the padding's value in [0, 1], or one for each of red, green and blue.
+        interpolation: a mode of `torch.nn.functional.interpolate`.
+        antialias: whether a reduction averages all pixels, as Pillow's does. OpenCV's reads only the nearest.
+    """
 
     size: Size
     padded: Size
     top: int = 0
     left: int = 0
-    fill: float = 114 / 255
+    fill: float | tuple[float, float, float] = YOLO_GREY
+    interpolation: str = "bilinear"
+    antialias: bool = False
 
     def place(self, images: Tensor) -> Tensor:
-        """Resize and pad. The padding is made here, so no attack can reach it."""
+        """Resize and pad a batch. The padding is made here, so no attack can reach it."""
         if images.shape[2:] != self.size:
-            images = F.interpolate(images, self.size, mode="bilinear")
+            images = F.interpolate(images, self.size, mode=self.interpolation, antialias=self.antialias)
+            images = images.clamp(0, 1) if self.interpolation == "bicubic" else images
         bottom, right = self.padded[0] - self.size[0] - self.top, self.padded[1] - self.size[1] - self.left
-        return F.pad(images, (self.left, right, self.top, bottom), value=self.fill)
+        margins = self.left, right, self.top, bottom
+        if not isinstance(self.fill, tuple):
+            return F.pad(images, margins, value=self.fill)
+        colour = images.new_tensor(self.fill)[:, None, None]
+        return F.pad(images - colour, margins) + colour
 
     def to_network(self, fractions: Tensor) -> Tensor:
         """Corners as fractions of the picture, to pixels of the network's input."""
-        return fractions * fractions.new_tensor(self.size[::-1] * 2) + fractions.new_tensor((self.left, self.top) * 2)
+        return fractions * fractions.new_tensor(extent(self.size)) + fractions.new_tensor((self.left, self.top) * 2)
 
     def to_fractions(self, boxes: Tensor) -> Tensor:
-        return (boxes - boxes.new_tensor((self.left, self.top) * 2)) / boxes.new_tensor(self.size[::-1] * 2)
+        """Corners in pixels of the network's input, to fractions of the picture."""
+        return (boxes - boxes.new_tensor((self.left, self.top) * 2)) / boxes.new_tensor(extent(self.size))
 
 
 @dataclass
 class Candidates:
-    """One head's raw output before NMS, for a batch."""
+    """One head's raw output before NMS, for a batch.
+
+    Args:
+        logits: (batch, candidate, class): the logit of the score that a detection would get.
+        locate: returns (batch, candidate, 4) corners in the pixels of the network's input. It is called only when an
+            objective reads the boxes, so the others skip the box branch.
+        objectness: (batch, candidate) logits, where the head has them.
+        proposals: whether this is a region proposal head, whose one class is the foreground.
+        fixed: whether candidate i is the same anchor in every pass. Queries and refined proposals are not.
+        offsets: a proposal head's raw box regression.
+        oriented: whether `locate` returns (batch, candidate, 5) oriented boxes in the place of corners.
+    """
 
     logits: Tensor
-    """(batch, candidate, class): the logit of the score that a detection would get."""
     locate: Callable[[], Tensor]
-    """Computes `boxes`, so that an objective which never reads them skips the box branch."""
     objectness: Tensor | None = None
-    """(batch, candidate) logits, where the head has them."""
     proposals: bool = False
-    """A region proposal head, whose one class is the foreground."""
     fixed: bool = True
-    """Whether candidate i is the same anchor in every pass."""
     offsets: Tensor | None = field(default=None, repr=False)
-    """The proposal head's raw box regression."""
+    oriented: bool = False
+
+    @cached_property
+    def shapes(self) -> Tensor:
+        """What `locate` returns: upright or oriented boxes."""
+        return self.locate()
 
     @cached_property
     def boxes(self) -> Tensor:
-        """(batch, candidate, 4) corners in the network's pixels."""
-        return self.locate()
+        """(batch, candidate, 4) corners in the pixels of the network's input."""
+        return enclosing(self.shapes) if self.oriented else self.shapes
+
+    def shapes_of(self, objects: Objects) -> Tensor:
+        """The boxes of `objects` in the same form as `shapes`, so that the two can be compared."""
+        return objects.oriented if self.oriented else objects.boxes
 
 
 def joint_logit(first: Tensor, second: Tensor) -> Tensor:
@@ -90,54 +122,142 @@ def joint_logit(first: Tensor, second: Tensor) -> Tensor:
     return first + second - torch.logaddexp(F.softplus(first), second)
 
 
-class Detector(ABC):
-    """A detector behind one interface. `inputs` are what `Layout.place` returns: RGB in [0, 1]."""
+def one_against_rest(logits: Tensor) -> Tensor:
+    """Softmax logits, background last, as the logit of each class's own probability."""
+    shares = logits.log_softmax(-1)[..., :-1].clamp(max=-1e-6)
+    # The clamp would cut the gradient of a class that is certain, so the rest is summed directly for the best one.
+    best = F.one_hot(logits.argmax(-1), logits.shape[-1]).bool()
+    lead = logits - logits.masked_fill(best, -1e4).logsumexp(-1, keepdim=True)
+    return torch.where(best[..., :-1], lead[..., :-1], shares - torch.log(-torch.expm1(shares)))
+
+
+class Predictor(ABC):
+    """A model that can only predict. That is enough to be a victim, and to be scored under noise.
+
+    Attributes:
+        names: the classes, in the order of the labels.
+        device: where the model runs.
+        digest: a hash of its weights, which keeps the runs of two models apart. It may be empty.
+        settings: how it predicts, for the report. A `max_det` here caps its detections.
+    """
 
     names: list[str]
-    device: torch.device
-    digest: str
-    """Of its weights, so that a run notices another model."""
-    settings: dict[str, Any]
-    """How it predicts, for the report."""
+    device: torch.device = torch.device("cpu")
+    digest: str = ""
+    settings: Mapping[str, Any] = MappingProxyType({})
+
+    @abstractmethod
+    def predict(self, pictures: Sequence[Picture]) -> Sequence[Detections | np.ndarray]:
+        """The model's ordinary prediction, down to its lowest scores, as if each picture were given alone.
+
+        Args:
+            pictures: (height, width, 3) uint8 RGB arrays of one size.
+
+        Returns:
+            For each picture, `Detections` or rows of x1, y1, x2, y2, score and class, in the picture's pixels.
+        """
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        """What attacks may ask of this model."""
+        return frozenset()
+
+    def usual_batch(self, size: Size) -> int:
+        """How many pictures of `size` to work on at a time."""
+        return max(min(_CPU_BATCH_PIXELS // math.prod(size), _LONGEST_BATCH), 1)
+
+
+class Detector(Predictor):
+    """A predictor with gradients. `candidates` is enough for our own attacks, and the other methods are optional.
+
+    In every method `inputs` is what `Layout.place` returns: an RGB batch in [0, 1], resized and padded.
+
+    Attributes:
+        loss_parts: the keys that `losses` returns, of `box`, `objectness` and `class`. Empty if it has no loss.
+    """
+
     loss_parts: tuple[str, ...] = ("box", "objectness", "class")
-    two_stage = False
-    """Whether `rpn`, `propose` and `score_boxes` are available."""
 
-    @abstractmethod
     def layout(self, size: Size) -> Layout:
-        """How the model's own preprocessing treats a picture of this size."""
+        """How the model's own preprocessing treats a picture of `size`. By default it leaves it as it is."""
+        return Layout(size, size)
 
-    @abstractmethod
-    def predict(self, pictures: Sequence[Picture]) -> list[Detections]:
-        """The model's ordinary prediction on pictures of one size, as if each were given alone."""
+    def tiles(self, size: Size) -> list[Window]:
+        """The parts of a picture of `size` that the model also sees one by one. Most models have none."""
+        return []
+
+    @property
+    def whole_frame(self) -> "Detector":
+        """The detector that sees the whole picture, and each of its `tiles`, in one pass. Usually it is this one."""
+        return self
 
     @abstractmethod
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
-        """The head that makes the detections, then the proposal head if there is one."""
+        """The head that makes the detections, and then the proposal head if there is one.
 
-    @abstractmethod
-    def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Tensor], rng: Randomness) -> dict[str, Tensor]:
-        """The native `loss_parts`, for each image alone. Targets: rows like `Detections`."""
+        Args:
+            inputs: the batch. The candidates carry gradients to it.
+            layout: where the pictures sit in it.
+        """
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        """Gradients, and whichever optional methods the adapter defines."""
+        defined = {
+            Capability.GRADIENTS: True,
+            Capability.LOSSES: type(self).losses is not Detector.losses and bool(self.loss_parts),
+            Capability.PROPOSALS: type(self).propose is not Detector.propose,
+        }
+        return frozenset(capability for capability, present in defined.items() if present)
 
     def usual_batch(self, size: Size) -> int:
-        """About a megapixel of network input on a CPU, where more is no faster; four on a GPU."""
-        room = 1_000_000 if self.device.type == "cpu" else 4_000_000
-        return max(min(room // math.prod(self.layout(size).padded), 40 * room // math.prod(size), 16), 1)
+        room = _CPU_BATCH_PIXELS if self.device.type == "cpu" else _GPU_BATCH_PIXELS
+        fitting = room // math.prod(self.layout(size).padded), _PICTURE_PIXELS_PER_INPUT * room // math.prod(size)
+        return max(min(*fitting, _LONGEST_BATCH), 1)
+
+    def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
+        """Optional: the training loss, for the `tog-` attacks. Each of `loss_parts` has a value for each image alone.
+
+        Args:
+            inputs: the batch.
+            layout: where the pictures sit in it.
+            targets: each image's objects, in the pixels of `inputs`. There may be none.
+            rng: a random stream for each image, for a loss that samples.
+        """
+        raise NotImplementedError
 
     def rpn(self, inputs: Tensor, layout: Layout) -> Candidates:
-        """The proposal head alone."""
-        raise self._lacks("region proposals")
+        """Optional, with the next three, for the two-stage baselines: the proposal head alone."""
+        raise NotImplementedError
 
-    def propose(self, inputs: Tensor, layout: Layout, count: int, iou: float) -> list[Tensor]:
-        """For each image, up to `count` rows of corners and score, after NMS at `iou`."""
-        raise self._lacks("region proposals")
+    def propose(self, inputs: Tensor, layout: Layout, count: int, iou: float) -> list[Objects]:
+        """For each image, up to `count` proposals after NMS at `iou`, in the pixels of `inputs`, with the label 0."""
+        raise NotImplementedError
 
     def score_boxes(self, inputs: Tensor, layout: Layout, boxes: Sequence[Tensor]) -> list[Tensor]:
-        """The class logits of given boxes, background last."""
-        raise self._lacks("scores for given boxes")
+        """For each image, the class logits of its given (n, 4) `boxes`, with the background last."""
+        raise NotImplementedError
 
     def features(self, inputs: Tensor) -> list[Tensor]:
-        raise self._lacks("backbone features")
+        """The backbone's feature maps, the finest first."""
+        raise NotImplementedError
 
-    def _lacks(self, capability: str) -> InputError:
-        return InputError(f"this attack needs {capability}, which a one-stage detector does not give")
+
+def predictions(model: Predictor, pictures: Sequence[Picture]) -> list[Detections]:
+    """A model's detections, best first and within its `max_det`. Output that cannot be right is refused.
+
+    Args:
+        model: any predictor.
+        pictures: pictures of one size.
+    """
+    results = [Detections.of(found) for found in model.predict(pictures)]
+    if len(results) != len(pictures):
+        raise InputError(f"the model returned {len(results)} predictions for {len(pictures)} pictures")
+    for found in results:
+        if not np.isfinite(found.packed()).all():
+            raise InputError("the model returned boxes or scores that are not finite")
+        if len(found) and not 0 <= found.scores.min() <= found.scores.max() <= 1 + 1e-4:
+            raise InputError("the model returned scores outside 0 to 1; a row is x1, y1, x2, y2, score, class")
+        if len(found) and not 0 <= found.labels.min() <= found.labels.max() < len(model.names):
+            raise InputError(f"the model returned a class outside its {len(model.names)} names, which count from 0")
+    return [found.best_first()[: model.settings.get("max_det")] for found in results]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detattack.detection.adapters import mmcv_ops  # noqa: F401  (before anything imports mmdet)
+from detattack.detection.adapters.mmdet import compat  # noqa: F401  (before anything imports mmdet)
 
 # isort: split
 from mmdet.models.necks import FPN

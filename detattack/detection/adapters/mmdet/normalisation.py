@@ -1,0 +1,40 @@
+"""A `Normalize` step in an mmdet pipeline, which acts before the model's data preprocessor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PipelineScale:
+    """How a pipeline's output relates to grey levels. Without a `Normalize` step it is the levels, in BGR order.
+
+    Args:
+        mean: what is subtracted from each channel, in the output's order.
+        std: what each channel is then divided by.
+        rgb: whether the output's order is RGB.
+    """
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    rgb: bool = False
+
+    @classmethod
+    def of(cls, pipeline: Any) -> "PipelineScale":
+        """From a `Compose`, or None."""
+        steps = [step for step in getattr(pipeline, "transforms", ()) if type(step).__name__ == "Normalize"]
+        return cls(tuple(steps[0].mean.tolist()), tuple(steps[0].std.tolist()), steps[0].to_rgb) if steps else cls()
+
+    def to_levels(self, outputs: Tensor) -> Tensor:
+        """RGB grey levels, from the pipeline's (..., channel, height, width) `outputs`."""
+        outputs = outputs.float()
+        levels = outputs * outputs.new_tensor(self.std)[:, None, None] + outputs.new_tensor(self.mean)[:, None, None]
+        return levels if self.rgb else levels.flip(-3)
+
+    def from_levels(self, levels: Tensor) -> Tensor:
+        """The reverse of `to_levels`."""
+        ordered = levels if self.rgb else levels.flip(-3)
+        if self == PipelineScale():
+            return ordered
+        return (ordered - ordered.new_tensor(self.mean)[:, None, None]) / ordered.new_tensor(self.std)[:, None, None]
