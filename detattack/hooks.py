@@ -17,7 +17,7 @@ from detattack.core.modules import borrowed, frozen_copy
 from detattack.core.pixels import Picture
 from detattack.data.annotations import Row, Truth
 from detattack.data.counterparts import files_by_name
-from detattack.data.images import folded, name_files
+from detattack.data.files import folded, name_files
 from detattack.detection import defended, perturb
 from detattack.detection.adapters.mmdet import checkpoints
 from detattack.detection.adapters.mmdet.base import MMDetector, as_detections, content_size
