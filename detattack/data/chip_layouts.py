@@ -140,7 +140,9 @@ def _by_lists(present: Sequence[Path], files: Sequence[Path], root: Path) -> dic
     folds = len({splits.named(path.stem) for path in lists}) < len(lists)  # test1.txt and train2.txt share chips
     for path in lists:
         split = splits.canonical(path.stem) if folds else str(splits.named(path.stem))
-        for where, line in lines(path):
+        if not (listed := list(lines(path))):
+            raise InputError(f"{path}: lists no chips")
+        for where, line in listed:
             name = line if matcher.candidates(line, where) else line.rsplit(None, 1)[0]
             stated.setdefault(matcher.match(Entry(where, name, None, split)), set()).add(split)
     return stated
@@ -164,6 +166,7 @@ def read_layout(root: Path, table: Path | None) -> Layout:
     if not layout.tabled and (classless := [file for file in files if file not in layout.labels]):
         raise InputError(
             f"{classless[0]}: has no class; put it in a class folder, or add a CSV with file and label columns"
+            + ", or give --split if each split has its own CSV" * bool(named)
         )
     files = list(layout.labels)
 

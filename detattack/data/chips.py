@@ -194,6 +194,8 @@ def _in_split(layout: Layout, split: str | None) -> tuple[list[Path], str | None
         raise splits.not_stated(str(split), stated, layout.root)
     outside = [file.name for file in files if file not in layout.stated]
     notes = [f"Left out for being in no split: {some(outside)}."] * bool(outside)
+    if layout.tabled and (odd := [name for name in stated if name != wanted and not splits.named(name)]):
+        notes.append(f"The table has further splits, which were left out: {some(odd)}.")  # perhaps by a slip
     files = [file for file in files if wanted in layout.stated.get(file, ())]
     if wanted in ("val", "test") and (seen := [file.name for file in files if "train" in layout.stated[file]]):
         notes.append(f"The data lists these chips for training too: {some(seen)}.")

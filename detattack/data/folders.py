@@ -30,10 +30,10 @@ def refuse_image_root(path: Path, image_root: Path | None) -> None:
 
 
 def _text_format(files: Sequence[Path]) -> str | None:
-    """What the first row of a folder's label files looks like; None if all are empty."""
+    """What the first row of a folder's label files looks like; None if all are empty and nothing else tells."""
     line = next((line for file in files for _, line in lines(file)), None)
     if line is None:
-        return None
+        return "DOTA" if folded(files[0].parent.name).startswith("labeltxt") else None
     if dota.fits(line):
         return "DOTA"
     cells = re.findall(r'[^\s,;"]+', line)
@@ -102,11 +102,12 @@ class Contents:
             own: the subfolder that is named for it, if any.
         """
         markers = self._markers() | {image: own.name for image in self.images if own and image.is_relative_to(own)}
-        if not markers and splits.matching(split, [Path(os.path.abspath(self.folder)).name]):
+        name = Path(os.path.abspath(self.folder)).name
+        if not markers and splits.matching(split, [name]):
             return self
         wanted = {name for name in set(markers.values()) if splits.matching(split, [name])}
         if not wanted:
-            raise splits.not_stated(split, self.splits(), self.folder)
+            raise splits.not_stated(split, self.splits() or filter(None, [splits.mentioned(name)]), self.folder)
         labels = [file for file in self.labels if file not in markers or markers[file] in wanted]
         if listed := [file for file in self._documents() if markers.get(file) in wanted]:
             return replace(self, labels=listed)  # such a file says itself which images belong

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from detattack.data.files import folded
@@ -51,7 +52,7 @@ def among(files: Sequence[Path], root: Path) -> list[Path]:
         if suffix in _ARCHIVES or not os.path.isfile(file) or folded(file.stem).startswith(("readme", "licen")):
             return False
         start = opening(file, _GLANCE).replace(b"\0", b"")  # so that UTF-16 shows its words too
-        return bool(_BOX_WORD.search(start)) or (suffix == ".json" and b'"images"' in start)
+        return bool(_BOX_WORD.search(start)) or (suffix == ".json" and (not start or b'"images"' in start))
 
     return [file for file in files if holds_labels(file)]
 
@@ -65,21 +66,22 @@ def pair(images: Sequence[Path], labels: Sequence[Path], root: Path) -> dict[Pat
         root: the set's folder.
     """
 
-    def place(file: Path) -> list[str]:
-        parts = map(folded, file.relative_to(root).parts[:-1])
-        return [part for part in parts if not is_label_folder(part) and not _IMAGE_FOLDER.fullmatch(part)]
+    @cache
+    def place(folder: Path) -> tuple[str, ...]:
+        parts = map(folded, folder.relative_to(root).parts)
+        return tuple(part for part in parts if not is_label_folder(part) and not _IMAGE_FOLDER.fullmatch(part))
 
-    by_stem, folders = defaultdict(list), defaultdict(set)
+    by_stem, by_place, folders = defaultdict(list), defaultdict(list), defaultdict(set)
     for label in labels:
         by_stem[folded(label.stem)].append(label)
+        by_place[folded(label.stem), place(label.parent)].append(label)
     for image in images:
         folders[folded(image.stem)].add(image.parent)
     pairs: dict[Path, Path | None] = {}
     for image in images:
-        found = by_stem[folded(image.stem)] or by_stem[folded(image.name)]
-        if len(found) > 1 or len(folders[folded(image.stem)]) > 1:
-            own = place(image)
-            found = [label for label in found if place(label) == own] or found * (len(folders[folded(image.stem)]) == 1)
+        stem = folded(image.stem if by_stem[folded(image.stem)] else image.name)
+        is_only_one = len(folders[folded(image.stem)]) == 1
+        found = by_place[stem, place(image.parent)] or (by_stem[stem] if is_only_one else [])
         if len(found) > 1:  # DOTA comes with several versions of its labels
             found = [label for label in found if folded(label.parent.name) == "labeltxt"] or found
         if len(found) > 1:

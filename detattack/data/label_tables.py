@@ -26,6 +26,7 @@ _FLAG_COLUMNS = {
     "istest": ("train", "test"),
 }
 """The splits that false and true stand for."""
+_GROUPED = re.compile(r"[1-9]\d{0,2}([\s.,']\d{3})+")
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
 Cells = tuple[str, list[str]]
@@ -87,6 +88,8 @@ def _entry(where: str, cells: list[str], header: list[str], file: int, label: in
 
 def _label(cell: str, column: str, where: str) -> str:
     first = int(column == "truelabel")  # the NIPS 2017 set's column counts from 1
+    if _GROUPED.fullmatch(cell):
+        raise InputError(f"{where}: the label {cell!r} may hold a thousands separator; write an index without one")
     if not (whole := re.fullmatch(r"(\d+)(?:[.,]0{1,2})?", cell)):
         return word(cell, where)
     if len(whole[1]) > 18:
@@ -117,10 +120,12 @@ class Matcher:
         self._folders = {file: [folded(part) for part in file.relative_to(root).parts[:-1]] for file in files}
         self._folder_names = {name for parts in self._folders.values() for name in parts}
         self._claimed: dict[Path, tuple[str, ...]] = {}
-        self._by_name = defaultdict(list)
-        for file in files:
-            for name in (file.name, file.stem):
-                self._by_name[folded(name)].append(file)
+        self._by_ending = defaultdict(list)
+        for file, folders in self._folders.items():
+            for start in range(len(folders) + 1):
+                for name in {folded(file.name), folded(file.stem)}:
+                    self._by_ending[(*folders[start:], name)].append(file)
+        self._depth = max(map(len, self._folders.values()), default=0)
 
     def candidates(self, name: str, where: str) -> list[Path]:
         """The images that fit a listed path best.
@@ -131,19 +136,20 @@ class Matcher:
         """
         path = spelled(name, where)
         listed = [folded(part) for part in path.parts[:-1]]
-        fits = defaultdict(list)
-        for file in next(filter(None, (self._by_name.get(folded(form)) for form in name_forms(path.name))), []):
-            local = self._folders[file]
-            pairs = list(zip(reversed(listed), reversed(local)))
-            shared = next((i for i, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
-            # `cat/1.png` is not `dog/1.png` in a set that has a folder `cat`, nor is `train/1.png` `test/1.png`.
-            if shared < len(listed) and (
-                listed[-shared - 1] in self._folder_names.difference(local)
-                or other_split(path.parent, Path("/", *local))
-            ):
-                continue
-            fits[shared, bool(listed) and local == listed].append(file)
-        return fits[max(fits)] if fits else []
+        for form in name_forms(path.name):
+            for start in range(max(len(listed) - self._depth, 0), len(listed) + 1):
+                if not (found := self._by_ending.get((*listed[start:], folded(form)))):
+                    continue
+                if start == 0:
+                    return [file for file in found if listed and self._folders[file] == listed] or found
+                return [file for file in found if self._may_stand_in(file, path.parent, listed[start - 1])]
+        return []
+
+    def _may_stand_in(self, file: Path, listed: Path, dropped: str) -> bool:
+        """`dog/1.png` is not `cat/1.png` in a set that has a folder `cat`, nor is `test/1.png` `train/1.png`."""
+        local = self._folders[file]
+        is_known = dropped in self._folder_names and dropped not in local
+        return not is_known and not other_split(listed, Path("/", *local))
 
     def match(self, entry: Entry) -> Path:
         """The one image that a row names.

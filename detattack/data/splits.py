@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 from pathlib import Path
@@ -24,7 +25,8 @@ _STANDARD_DEPRESSIONS = {17: "train", 15: "test"}
 
 
 def _words(name: str) -> list[str]:
-    found = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
+    found = re.findall(r"[^\W\d_]+", spaced.lower())
     return [together[1] if (together := _RUN_TOGETHER.fullmatch(word)) else word for word in found]
 
 

@@ -114,27 +114,30 @@ def _roots(config: dict[str, Any], path: Path) -> list[Path]:
     return [place for place in dict.fromkeys([*roots, here]) if os.path.isdir(place)]
 
 
+def _place_of(entry: Path, roots: list[Path], forced: bool) -> Path | None:
+    """What an entry that is another machine's path stands for here."""
+    wanted = splits.nearest(entry.parts)
+    for place in stand_ins(entry, roots, Finder(), forced=forced):
+        if place in roots and place != entry:  # nothing of the entry is left
+            if forced and any(map(is_image, entries(place))):
+                return place
+        elif wanted in (None, splits.nearest(place.absolute().parts)) or not splits.among(splits.subfolders(place)):
+            return place  # but never a folder of all the splits for one of them
+    return None
+
+
 def _images(entry: Path, roots: list[Path], path: Path, forced: bool) -> tuple[list[Path], list[str]]:
     """The images of one entry of a split, and a note if they lie elsewhere than it says."""
-
-    def fits(place: Path) -> bool:
-        if place in roots and entry.name and place != entry:  # nothing of the entry is left
-            return forced and any(map(is_image, entries(place)))
-        wanted, own = splits.nearest(entry.parts), splits.nearest(Path(os.path.abspath(place)).parts)
-        return wanted is None or wanted == own or not splits.among(splits.subfolders(place))
-
     # A path is shortened only within the set's own folders, never within the working folder.
     own_roots = [root for root in roots if root != Path() or root == path.parent]
     exact = [] if entry.is_absolute() and forced else [root / entry for root in roots]
-    place = next((place for place in exact if os.path.lexists(place)), None)
-    moved = place is None and entry.parts[:1] != ("..",)  # Roboflow's exports start with a `../` that is not meant
-    place = place or next(filter(fits, stand_ins(entry, own_roots, Finder(), forced=forced)), None)
+    place, notes = next((place for place in exact if os.path.lexists(place)), None), []
     if place is None:
-        advice = (
-            f"in {roots[0]}" if forced else f"from {roots[0]}; correct `path`, or give the set's folder as --image-root"
-        )
-        raise InputError(f"{path}: cannot find {entry} {advice}")
-    notes = [f"The YAML file's {entry.name} was found as {'/'.join(place.parts[-2:])}."] * (moved and place != entry)
+        if (place := _place_of(entry, own_roots, forced)) is None:
+            advice = "" if forced else "; correct `path`, or give the set's folder as --image-root"
+            raise InputError(f"{path}: cannot find {entry} from {roots[0].absolute()}{advice}")
+        if place != entry and entry.parts[0] != "..":  # Roboflow's exports start with a `../` that is not meant
+            notes.append(f"The YAML file's {entry.name} was found as {'/'.join(place.parts[-2:])}.")
     if os.path.isdir(place):
         return find_images(place), notes
     if is_image(place):

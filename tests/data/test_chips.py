@@ -81,6 +81,8 @@ def test_label_tables_as_spreadsheets_save_them(flat, text):
         ("file,label\na.png,1\nb.png,\n", "line 3: the file or the label is missing"),
         ("file,label\na.png,1\nc.png,1\n", "line 3: 'c.png' matches no image"),
         ("file,label\na.png,1\na,2\n", "line 3: .*another label"),
+        ("file;label\na.png;1\nb.png;1.200\n", "line 3: .*thousands separator"),
+        ("file,label,split\na.png,1,test\nb.png,2,\n", "line 3: the split is missing"),
         ("a.png,1\nb.png,2\n", "expected a header"),
     ],
 )

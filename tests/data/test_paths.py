@@ -124,6 +124,12 @@ def test_another_splits_images_never_stand_in(cars, entry):
             load_detection_set(config, image_root=root)
 
 
+def test_a_folder_of_all_splits_never_stands_for_one(tmp_path):
+    images(tmp_path, "images/train/a.png", "images/val/b.png")
+    with pytest.raises(InputError, match="cannot find"):
+        load_detection_set(write(tmp_path / "data.yaml", "val: /content/valid/images\nnc: 1"))
+
+
 def test_a_path_starts_from_ultralytics_datasets_folder(cars, tmp_path, monkeypatch):
     settings = write(tmp_path / "home/Ultralytics/settings.json", json.dumps({"datasets_dir": str(tmp_path)}))
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(settings.parents[1]))

@@ -89,6 +89,14 @@ def test_chips_are_divided_as_their_tables_say(tmp_path, tables):
         load_chips(tmp_path)
 
 
+def test_a_mistyped_split_and_an_empty_list_do_not_pass_unseen(tmp_path):
+    images(tmp_path, "flat/a.png", "flat/b.png", "listed/bus/a.png")
+    table = write(tmp_path / "flat/labels.csv", "file,label,split\na.png,bus,ｔｅｓｔ\nb.png,bus,tset\n")
+    assert noted(load_chips(table, split="test"), "left out: tset")
+    with pytest.raises(InputError, match="lists no chips"):
+        load_chips(write(tmp_path / "listed/test.txt", "").parent, split="test")
+
+
 def test_tables_for_split_folders_whose_file_names_repeat(tmp_path):
     images(tmp_path, "train/0.png", "test/0.png")
     write(tmp_path / "train.csv", "file,label\n0.png,bus\n")
