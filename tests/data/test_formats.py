@@ -6,6 +6,7 @@ import pytest
 
 from detattack import InputError
 from detattack.data import coco
+from detattack.data.annotations import oriented_box
 from detattack.data.detection_sets import load_detection_set
 from tests.data.helpers import coco_file, image, names, noted, voc_file, write, yolo_set
 
@@ -247,3 +248,24 @@ def test_corners_inside_the_image_are_told_by_their_areas(tmp_path):
     content["annotations"][0]["area"] = 20 * 20
     with pytest.raises(InputError, match="the boxes are corners"):
         load_detection_set(write(tmp_path / "set.json", json.dumps(content)))
+
+
+def test_a_box_that_reaches_far_outside_is_kept_and_named(tmp_path):
+    image(tmp_path / "a.jpg")
+    data = load_detection_set(coco_file(tmp_path / "set.json", "a.jpg", boxes=[(40, 5, 90, 9), (1, 1, 9, 9)]))
+    assert data.truths[0].boxes[0].tolist() == [40, 5, 130, 14]
+    assert noted(data, "reach far outside a")
+
+
+@pytest.mark.parametrize(("rise", "angle"), [(3, math.atan2(3, 4)), (-3, -math.atan2(3, 4)), (-9, math.atan2(9, -4))])
+def test_an_oriented_box_has_its_long_side_first_and_ultralytics_angle(rise, angle):
+    along, across = np.array([4, rise]), np.array([-rise, 4])
+    corners = np.array([0 * along, 2 * along, 2 * along + across, across]) + 50
+    side = math.hypot(4, rise)
+    assert oriented_box(corners)[2:] == near([2 * side, side, angle])
+
+
+def test_a_lone_rectangle_is_not_taken_for_a_pose(tmp_path):
+    # Read as a box and two keypoints, this row would have both keypoints in its box.
+    (truth,) = load_detection_set(yolo_set(tmp_path, "0 .3 .5 .6 .5 .6 .7 .3 .7")).truths
+    assert truth.oriented == near([[45, 48, 30, 16, 0]])

@@ -177,3 +177,16 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(tmp_path):
     (tmp_path / "2.png").unlink()
     with pytest.raises(InputError, match=r"line 3: .* matches no image"):
         load_chips(write(tmp_path / "labels.csv", "file,label\n/x/cat/1.png,cat\n/x/cat/2.png,cat\n"))
+
+
+def test_of_two_paths_to_one_image_the_labelled_one_is_taken(tmp_path):
+    config = yolo_set(tmp_path, ROW)
+    link(tmp_path / "images/linked.png", "0.png")
+    (tmp_path / "labels/0.txt").rename(tmp_path / "labels/linked.txt")
+    assert names(load_detection_set(config)) == ["linked"]
+
+
+def test_a_row_for_another_split_matches_no_chip(tmp_path):
+    images(tmp_path, "test/1.png")
+    with pytest.raises(InputError, match="matches no image"):
+        load_chips(write(tmp_path / "labels.csv", "file,label\n/content/train/1.png,cat\n"))

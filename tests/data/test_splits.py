@@ -191,3 +191,9 @@ def test_one_coco_file_for_all_splits(tmp_path):
     coco_file(tmp_path / "labels.json", "train/a.jpg", "test/b.jpg")
     data = load_detection_set(tmp_path, split="test")
     assert (names(data), data.image_ids) == (["b"], [1])
+
+
+def test_chips_are_divided_as_their_own_names_say(tmp_path):
+    images(tmp_path, "bus/train_1.png", "bus/train_2.png", "bus/test_1.png")
+    assert names(load_chips(tmp_path, split="test")) == ["bus/test_1"]
+    assert noted(load_chips(tmp_path), "all the data's splits")
