@@ -38,7 +38,11 @@ def _vehicle(rng: np.random.Generator, label: int) -> np.ndarray:
 
 
 def scene(rng: np.random.Generator) -> tuple[Picture, np.ndarray]:
-    """A crossroads among fields, and its vehicles as rows of class, centre x, centre y, width, height in fractions."""
+    """A crossroads among fields, and its vehicles as rows of class, centre x, centre y, width, height in fractions.
+
+    Args:
+        rng: draws the scene.
+    """
     image = np.array([104, 118, 88]) + rng.uniform(-12, 12, 3) + 9 * _texture(rng, 64) + 5 * _texture(rng, 6)
     image = image.astype(np.float32)
     for _ in range(7):  # roofs
@@ -66,7 +70,13 @@ def scene(rng: np.random.Generator) -> tuple[Picture, np.ndarray]:
 
 
 def write_scenes(folder: Path, count: int = 24, seed: int = 0) -> Path:
-    """Write scenes as a YOLO data set, and return its data.yaml. The detector was trained on other seeds."""
+    """Write scenes as a YOLO data set, and return its data.yaml. The detector was trained on other seeds.
+
+    Args:
+        folder: where to write.
+        count: how many scenes.
+        seed: draws them.
+    """
     for part in ("images", "labels"):
         (folder / part).mkdir(parents=True, exist_ok=True)
     for position in range(count):

@@ -267,5 +267,5 @@ def test_an_oriented_box_has_its_long_side_first_and_ultralytics_angle(rise, ang
 
 def test_a_lone_rectangle_is_not_taken_for_a_pose(tmp_path):
     # Read as a box and two keypoints, this row would have both keypoints in its box.
-    (truth,) = load_detection_set(yolo_set(tmp_path, "0 .3 .5 .6 .5 .6 .7 .3 .7")).truths
-    assert truth.oriented == near([[45, 48, 30, 16, 0]])
+    (truth,) = load_detection_set(yolo_set(tmp_path, "0 .28 .5 .6 .5 .6 .7 .28 .7")).truths
+    assert truth.oriented == near([[44, 48, 32, 16, 0]])
