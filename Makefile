@@ -23,7 +23,7 @@ $(VENV)/.base: pyproject.toml
 
 # torchattacks, a peer in the tests, pins an old `requests` that it does not need.
 $(VENV)/.all: $(VENV)/.base
-	$(BIN)/pip install -e ".[mmdet,mmcv-lite,art,dev]"
+	$(BIN)/pip install -e ".[mmdet,mmcv-lite,transformers,onnx,art,dev]"
 	$(BIN)/pip install --no-deps torchattacks==3.5.1
 	touch $@
 
