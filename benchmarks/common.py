@@ -1,8 +1,11 @@
 """What the benchmarks share: where the data is, timing, and printing a figure beside its target."""
 
 import argparse
+import os
 import resource
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -62,6 +65,16 @@ def detect(**options: Any) -> dict[str, Any]:
 def classify(**options: Any) -> dict[str, Any]:
     with scratch() as out:
         return detattack.attack_classifier(out=out, quiet=True, **options)
+
+
+def command(*words: object) -> tuple[float, float]:
+    """Seconds and peak gigabytes of one `detattack` process."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "detattack", *map(str, words)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"detattack {words} failed")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
 
 
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:

@@ -1,24 +1,10 @@
 """Every attack through each interface on a few images, and `vanishing` at ten times the usual size."""
 
 import json
-import os
-import subprocess
-import sys
-import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import arguments, every, models, row, scratch, seconds, target
-
-
-def command(*words: object) -> tuple[float, float]:
-    """Seconds and peak gigabytes of one `detattack` process."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "detattack", *map(str, words)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"detattack {words} failed")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+from benchmarks.common import arguments, command, every, models, row, scratch, seconds, target
 
 
 def scale(shared: Path, folder: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from detattack import resolving
 from detattack.core.boxes import Detections
-from detattack.core.defences import load_defence
+from detattack.core.own_defences import load_defence
 from detattack.core.pixels import Picture, same_size_batches, to_tensor
 from detattack.detection import defended, perturb
 from detattack.detection.adapters import load_detector

@@ -10,7 +10,12 @@ class InputError(ValueError):
 
 
 class GateFailed(Exception):
-    """An attacked figure is under `fail_under`. The run is finished and stored, and `report` is its report."""
+    """An attacked figure is under `fail_under`. The run is finished and stored.
+
+    Args:
+        message: the reason.
+        report: the run's report.
+    """
 
     def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
         super().__init__(message)

@@ -9,7 +9,7 @@ import numpy as np
 
 from detattack import resolving
 from detattack.core.boxes import Detections
-from detattack.core.defences import load_defence
+from detattack.core.own_defences import load_defence
 from detattack.core.pixels import Picture, same_size_batches, to_pictures, to_tensor
 from detattack.core.randomness import Randomness
 from detattack.detection import perturb

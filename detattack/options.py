@@ -39,6 +39,11 @@ def _model(value: Any) -> Model:
     return Model(os.path.expanduser(source) if isinstance(source, str) else source, name=name and str(name), **own)
 
 
+def _is_model_with_processor(value: Any) -> bool:
+    """A transformers model and its image processor are one model, and not an ensemble."""
+    return isinstance(value, tuple | list) and len(value) == 2 and hasattr(value[1], "post_process_object_detection")
+
+
 def _parsed(name: str, parse: Parser, value: Any) -> Any:
     if isinstance(value, str) and not value.strip():
         raise InputError(f"{flag(name)} has no value")
@@ -57,7 +62,7 @@ _IN_MEMORY = "attacker hook training"
 _ATTACKS = f"det cls demo {_IN_MEMORY}"
 _DETECTOR_ATTACKS = f"det {_IN_MEMORY}"
 _DETECTORS = "det eval attacker"
-_MODELS = Several(_model, commas=False)
+_MODELS = Several(_model, commas=False, is_one=_is_model_with_processor)
 _NORM = one_of("linf", "l2", spellings={"inf": "linf", "l_inf": "linf", "2": "l2", "2.0": "l2"})
 _PRECISION = one_of(
     "auto",
@@ -88,7 +93,9 @@ class Options:
     data: Path | None = _option(
         None, path, f"{_RUNS} train-cls", "the data set: a folder, COCO .json, data.yaml, video or label .csv"
     )
-    split: str | None = _option(None, str, f"{_RUNS} train-cls", "the part of the data to use, such as val or test")
+    split: str | None = _option(
+        None, str, f"{_RUNS} train-cls", "the part of the data to use, such as val or test; for chips also all"
+    )
     image_root: Path | None = _option(None, path, "det eval", "where a COCO file's or data.yaml's image paths start")
     images: Path | None = _option(None, path, "eval", "the images/ folder of a finished run")
     limit: int | None = _option(

@@ -117,10 +117,17 @@ def class_pairs(value: Any) -> tuple[tuple[str, str], ...]:
 
 @dataclass(frozen=True)
 class Several:
-    """An option that may repeat or be a list, each entry of which `parse` reads. With `commas`, `a,b` is a list too."""
+    """An option that may repeat or be a list.
+
+    Args:
+        parse: reads each entry.
+        commas: whether the text `a,b` is a list too.
+        is_one: recognises a list that is a single entry.
+    """
 
     parse: Parser
     commas: bool = True
+    is_one: Callable[[Any], bool] = lambda value: False
 
     def split(self, value: Any) -> list:
         """The entries of `value`, unparsed."""
@@ -129,7 +136,7 @@ class Several:
             value = sorted(value, key=str)
         many = isinstance(value, list | tuple | range | Iterator) or type(value).__name__ == "ModuleList"
         parts = []
-        for entry in value if many else [value]:
+        for entry in value if many and not self.is_one(value) else [value]:
             parts += [part.strip() for part in entry.split(",")] if self.commas and isinstance(entry, str) else [entry]
         return parts
 

@@ -82,7 +82,7 @@ def _is_code(source: str) -> bool:
 
 def _build(spec: str) -> Model:
     made = imported(spec, "model")
-    if callable(made) and not isinstance(made, nn.Module):
+    if callable(made) and not isinstance(made, nn.Module) and family(Model(made)) is None:
         with blaming(f"model {spec}: failed when it was called"):
             made = made()
     (model,) = Options.of("det", {"model": [made]}).model

@@ -13,6 +13,7 @@ from detattack.core.pixels import to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
 from detattack.detection.adapters.base import predictions
+from tests.toys import Brightness, write_greys
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -131,3 +132,15 @@ def mean_score(detector, picture):
     """Over all candidates and classes: what vanishing lowers, also in a network that detects nothing real."""
     layout = detector.layout(picture.shape[:2])
     return detector.candidates(layout.place(to_tensor([picture])), layout)[0].logits.sigmoid().mean().item()
+
+
+@pytest.fixture
+def greys(tmp_path):
+    """Runs a `Brightness` model on four flat chips, each 7.5 or 12.5 levels from its boundary."""
+    data = write_greys(tmp_path / "greys", [135, 140, 120, 115])
+
+    def run(**options):
+        usual = {"model": Brightness(), "data": data, "imgsz": 16, "out": tmp_path / "run", "quiet": True}
+        return detattack.attack_classifier(**usual | options)
+
+    return run

@@ -108,3 +108,15 @@ def test_help_does_not_wait_for_torch(tool):
 def test_list_names_everything(capsys):
     assert main(["list"]) == 0
     assert {"tog-mislabel", "de-jsma", "auto", "jpeg,", "aconvnet,"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(KeyError("slip"), 4), (MemoryError(), 3), (RuntimeError("out of memory"), 3)]
+)
+def test_an_unexpected_error_is_one_line_and_is_not_a_failed_gate(det, monkeypatch, capsys, error, status):
+    def failing(*arguments):
+        raise error
+
+    monkeypatch.setattr("detattack.api.execute", failing)
+    assert det() == status
+    assert len(capsys.readouterr().err.splitlines()) == 1

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from detattack.core import budgets
@@ -200,7 +199,7 @@ class Plan:
             raise InputError(
                 f"attack {self.name} must return job.descend(...) or job.result(images), in the same shape"
             )
-        if not result.images.sum(dtype=torch.float32).isfinite():
+        if not (result.images.amin() + result.images.amax()).isfinite():
             raise InputError(f"attack {self.name} returned pixels that are not finite")
         change = to_levels(result.images).short().sub_(before)
         if mask is not None and (change * ~mask).any():

@@ -6,6 +6,7 @@ angle in radians by which its width is turned from the x axis towards the y axis
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import cv2
@@ -307,3 +308,15 @@ def covering(objects: Objects, size: Size) -> Tensor:
     ys, xs = ((torch.arange(length, device=objects.boxes.device) + 0.5) / length for length in size)
     x1, y1, x2, y2 = objects.boxes[..., None].unbind(1)
     return (((ys >= y1) & (ys <= y2)) * objects.scores[:, None]).T @ ((xs >= x1) & (xs <= x2)).float()
+
+
+def union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The smallest upright box that holds two others."""
+    return np.concatenate([np.minimum(first[:2], second[:2]), np.maximum(first[2:], second[2:])])
+
+
+def cells_of(boxes: np.ndarray, side: int) -> list[list[tuple[int, int]]]:
+    """For each upright box, the column and row of each cell that it touches, in a grid of squares of `side`."""
+    return [
+        list(product(range(x1, x2 + 1), range(y1, y2 + 1))) for x1, y1, x2, y2 in (boxes // side).astype(int).tolist()
+    ]

@@ -15,6 +15,7 @@ Projection = Callable[[Tensor], Tensor]
 
 _SLACK = 1e-3
 """In grey levels: a float32 value this close to a whole level is that level."""
+_STRIP_ROWS = 64
 _BINS = 4096
 _CHUNK = 2**22
 
@@ -30,6 +31,9 @@ def _divided(values: Tensor, size: Tensor) -> Tensor:
 
 def unit_mean(values: Tensor) -> Tensor:
     """Each image scaled to a mean absolute value of 1; zero stays zero."""
+    if values.element_size() < 4:  # torch would make a float32 copy of the whole, or overflow
+        total = sum(part.float().abs().sum((1, 2, 3), keepdim=True) for part in values.split(_STRIP_ROWS, 2))
+        return _divided(values, (torch.as_tensor(total) / values[0].numel()).to(values))
     return _divided(values, values.abs().mean((1, 2, 3), keepdim=True))
 
 
@@ -80,6 +84,8 @@ class Linf:
         return Linf(factor * self.eps)
 
     def around(self, clean: Tensor) -> Projection:
+        if clean.dtype == torch.float16:  # a frame so large that two more copies matter, and a few more passes do not
+            return lambda images: (images - clean).clamp_(-self.eps, self.eps).add_(clean).clamp_(0, 1)
         low, high = (clean - self.eps).clamp_(min=0), (clean + self.eps).clamp_(max=1)
         return lambda images: images.clamp(low, high)
 

@@ -75,7 +75,7 @@ def descend(
     clean = clean.clone() if clean.is_inference() else clean.detach()
     everyone = list(range(len(clean)))
     active = everyone
-    losses = clean.new_zeros(len(clean))
+    losses = clean.new_zeros(len(clean), dtype=torch.float32)
     passes = [0] * len(clean)
     has_gradient = torch.zeros(len(clean), dtype=torch.bool, device=clean.device)
 
@@ -85,7 +85,7 @@ def descend(
         total, values = None, []
         for view in copies(View(leaf, active, rng[active], partners=partners), recipe.transforms):
             loss = objective(view)
-            part = _input_gradient(loss, leaf, shared=len(recipe.transforms) > 1)
+            part = input_gradient(loss, leaf, shared=len(recipe.transforms) > 1)
             total = part if total is None else total + part
             values.append(loss.detach())
             del loss, view  # frees this copy's graph before the next one is built
@@ -93,6 +93,7 @@ def descend(
         losses[slice(None) if whole else active] = torch.stack(values).mean(0)
         for i in active:
             passes[i] += len(values)
+        del part
         total = total.nan_to_num(0, 0, 0)
         if not whole:
             total = torch.zeros_like(point).index_copy_(0, torch.tensor(active, device=point.device), total)
@@ -113,21 +114,26 @@ def descend(
         state.alpha = recipe.schedule(step, steps, budget.eps)
         move = (recipe.normalise or budget.steepest)(next(directions))
         if step == 0:
-            has_gradient = move.abs().amax((1, 2, 3)) > 0
+            has_gradient = (move.amax((1, 2, 3)) > 0) | (move.amin((1, 2, 3)) < 0)
         if stop:
             finished = stop(state.x, losses).tolist()
             active = [i for i in active if not finished[i]]
             if not active:
                 break
             move = move * per_image(move.new_tensor([i in active for i in everyone]))
-        x = project(torch.add(x, move, alpha=-state.alpha))
+        x = torch.add(x, move, alpha=-state.alpha)
+        del move  # each copy of a large frame counts
+        x = project(x)
     # With no loss there was nothing to attack. A loss without a gradient is the sign of a masked one.
     notes: dict[str, list] = {"gradients": passes, "zero_gradient": (~has_gradient & (losses != 0)).tolist()}
     return Perturbed(budget.rounded(x, clean), notes, (~has_gradient).tolist())
 
 
-def _input_gradient(loss: Tensor, leaf: Tensor, *, shared: bool) -> Tensor:
-    """`shared`: the copies of a later transform hang on the graph of an earlier one, which must outlive this call."""
+def input_gradient(loss: Tensor, leaf: Tensor, *, shared: bool = False) -> Tensor:
+    """The gradient of the summed `loss` with respect to `leaf`, or zeros where it has none.
+
+    With `shared` the graph outlives this call, since the copies of a later transform hang on that of an earlier one.
+    """
     found = None
     if loss.requires_grad:
         (found,) = torch.autograd.grad(loss.sum(), leaf, retain_graph=shared, allow_unused=True)

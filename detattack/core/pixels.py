@@ -15,9 +15,11 @@ Size = tuple[int, int]
 """Height and width."""
 
 
-def to_tensor(pictures: Sequence[Picture], device: torch.device | str = "cpu") -> Tensor:
+def to_tensor(
+    pictures: Sequence[Picture], device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> Tensor:
     """Pictures of one size as a batch in [0, 1], laid out channels-last."""
-    return torch.from_numpy(np.stack(pictures)).to(device).permute(0, 3, 1, 2).float().div_(255)
+    return torch.from_numpy(np.stack(pictures)).to(device).permute(0, 3, 1, 2).to(dtype).div_(255)
 
 
 def to_levels(images: Tensor) -> Tensor:

@@ -52,7 +52,13 @@ class Recipe:
     normalise: Callable[[Tensor], Tensor] | None = None
     """Turns a direction into a step of unit length; the budget's own norm by default."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model sees the image itself, and the rule each gradient as it is."""
+        return not self.transforms and self.smoothing is None
+
     def then(self, *more: Transform) -> "Recipe":
+        """This recipe with `more` transforms after its own."""
         return replace(self, transforms=self.transforms + more)
 
     def combined(self, names: Iterable[str]) -> "Recipe":

@@ -8,7 +8,11 @@ from detattack.errors import InputError, some
 
 
 def files_by_name(folder: Path) -> dict[str, Path]:
-    """The images below `folder`, by their path without its suffix, in any letter case. A PNG wins a shared name."""
+    """The images below `folder`, by their path without its suffix, in any letter case. A PNG wins a shared name.
+
+    Args:
+        folder: any folder of images.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     paths = sorted(find_images(folder), key=lambda path: path.suffix == ".png")
@@ -16,7 +20,13 @@ def files_by_name(folder: Path) -> dict[str, Path]:
 
 
 def counterparts(folder: Path, originals: Sequence[Item], advice: str = "") -> list[Item]:
-    """For each of the `originals`, the image of its name and size in `folder`. `advice` ends the error for a gap."""
+    """For each of the `originals`, the image of its name and size in `folder`.
+
+    Args:
+        folder: where they are.
+        originals: the data set's images.
+        advice: ends the error for a missing image.
+    """
     files = files_by_name(folder)
     if missing := [item.name for item in originals if folded(item.name) not in files]:
         raise InputError(f"{folder}: has no image for {some(missing)}{advice}")

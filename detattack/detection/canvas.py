@@ -15,8 +15,8 @@ from detattack.detection.adapters.base import Layout
 class Canvas:
     """The pictures' own pixels, which the loop resizes in each step. This is right for every model and budget."""
 
-    def __init__(self, pictures: Sequence[Picture], device: torch.device) -> None:
-        self.clean = to_tensor(pictures, device)
+    def __init__(self, pictures: Sequence[Picture], device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.clean = to_tensor(pictures, device, dtype)
 
     def shown(self, images: Tensor) -> Tensor:
         """Images on this canvas, as `Layout.place` takes them."""
@@ -93,7 +93,7 @@ def choose_canvas(
 
     Args:
         pictures: of one size.
-        layouts: how each attacked model resizes them. With none, the pictures' own pixels are used.
+        layouts: how each attacked model resizes them.
         budget: the attack's.
         device: where the canvas lives.
     """

@@ -11,6 +11,7 @@ from detattack.core.budgets import unit_mean
 from detattack.core.loop import Objective
 from detattack.core.transforms import View
 from detattack.detection.surrogate import Surrogate
+from detattack.detection.tiling import over_tiles
 
 ObjectiveFactory = Callable[[Surrogate], Objective]
 """Makes the objective for one detector."""
@@ -30,7 +31,7 @@ class DetectionJob(Job):
         Args:
             factory: makes the objective for one detector.
         """
-        objectives = [factory(surrogate) for surrogate in self.surrogates]
+        objectives = [over_tiles(each, factory) if each.tiles else factory(each) for each in self.surrogates]
         if len(objectives) == 1:
             return objectives[0]
 

@@ -1,5 +1,6 @@
 """The one way from a plan, detectors and a batch to attacked pixels, for runs, `Attacker`, hooks and trainers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -25,6 +26,8 @@ from detattack.errors import InputError
 
 OBJECTS, BACKGROUND = "objects", "background"
 """Masks that come from the attack's targets: inside their boxes, or outside them."""
+_LARGEST_FLOAT32_FRAME = 16_000_000
+"""In pixels. A larger tiled frame is searched in float16, which holds an eighth of a grey level in half the memory."""
 
 
 @dataclass(kw_only=True)
@@ -120,8 +123,13 @@ def make_job(plan: Plan, models: Sequence[Predictor], batch: Batch) -> tuple[Det
     masked = batch.masks is not None or plan.settings.masks is not None
     # A defence sees the original pixels, and noise of a given energy is spread over all of them.
     spread = not plan.attack.needs and not isinstance(plan.budget, Linf)
-    native = plan.attack.native_size or masked or plan.defence is not None or spread
-    canvas = choose_canvas(batch.pictures, [] if native else layouts, plan.budget, models[0].device)
+    tiled = any(isinstance(model, Detector) and model.tiles(batch.size) for model in models)
+    if tiled or masked or spread or plan.attack.native_size or plan.defence:
+        plain = isinstance(plan.budget, Linf) and plan.attack.needs and plan.recipe.is_plain and not plan.attack.fit
+        halved = tiled and plain and len(models) == 1 and math.prod(batch.size) > _LARGEST_FLOAT32_FRAME
+        canvas = Canvas(batch.pictures, models[0].device, torch.float16 if halved else torch.float32)
+    else:
+        canvas = choose_canvas(batch.pictures, layouts, plan.budget, models[0].device)
     fields = plan.job_fields(canvas.clean, batch.names)
 
     @cache

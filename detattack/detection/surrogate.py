@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from detattack.core.boxes import Detections, Objects, covering, overlaps
+from detattack.core.boxes import Detections, Objects, covering, overlaps, sides
 from detattack.core.pixels import Size
 from detattack.core.randomness import Randomness
 from detattack.core.transforms import View
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _SCORE_TIE_BREAK = 0.1
 """Among the candidates on a detection's box, this much of the score tells which one became the detection."""
+_LEAST_VISIBLE = 0.3
+"""The share of an object that a tile must show for the object to count there."""
 
 
 @dataclass(kw_only=True)
@@ -35,7 +37,6 @@ class Surrogate:
         settings: what the user set about the attack.
         rng: a random stream for each image.
         shown: turns images on the canvas into what `layout` resizes.
-        tiles: for a tiled detector, each tile's window and a surrogate for it.
     """
 
     detector: Detector
@@ -46,13 +47,17 @@ class Surrogate:
     settings: AttackSettings
     rng: Randomness
     shown: Callable[[Tensor], Tensor] = lambda images: images
-    tiles: Sequence[tuple[Window, "Surrogate"]] = ()
     _matches: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def found(self) -> list[Objects]:
         """Each image's objects at every score, best first, as fractions of the picture."""
         return [Objects.as_fractions(found, self.size, self.detector.device) for found in self.find()]
+
+    @cached_property
+    def tiles(self) -> list["Tile"]:
+        """For a tiled detector, a surrogate for each tile. This one then stands for the pass on the whole frame."""
+        return [Tile(self, window) for window in self.detector.tiles(self.size)]
 
     @cached_property
     def wanted(self) -> Tensor:
@@ -80,17 +85,22 @@ class Surrogate:
         """The targets with the labels that the `target` setting gives them."""
         if (label := target_label(self.settings.target, self.detector.names)) is not None:
             return [replace(objects, labels=torch.full_like(objects.labels, label)) for objects in self.targets]
-        with torch.no_grad():
-            head = self.heads(self.clean_view)[0]
-            logits, shapes = head.logits, head.shapes
-        relabelled = []
-        for i, objects in enumerate(self.placed(self.clean_view, self.targets)):
-            overlap = overlaps(head.shapes_of(objects)[:, None], shapes[i])
-            source = (overlap + _SCORE_TIE_BREAK * logits[i].T[objects.labels].sigmoid()).argmax(1)
-            ranking = logits[i, source] * (-1 if self.settings.target == LEAST_LIKELY else 1)
-            labels = ranking.scatter(1, objects.labels[:, None], -torch.inf).argmax(1)
-            relabelled.append(replace(self.targets[i], labels=labels))
-        return relabelled
+        labels = self._ranked_labels(self.targets)
+        for tile in self.tiles:  # which sees a small object better than the whole frame does
+            for chosen, objects, seen in zip(labels, self.targets, tile._ranked_labels(tile.targets)):
+                chosen[tile.shows(objects)] = seen
+        return [replace(objects, labels=chosen) for objects, chosen in zip(self.targets, labels)]
+
+    @torch.no_grad()
+    def _ranked_labels(self, targets: Sequence[Objects]) -> list[Tensor]:
+        """For each object, the class after its own in the ranking of the candidate that became its detection."""
+        head, labels = self.heads(self.clean_view)[0], []
+        for logits, shapes, objects in zip(head.logits, head.shapes, self.placed(self.clean_view, targets)):
+            overlap = overlaps(head.shapes_of(objects)[:, None], shapes)
+            source = (overlap + _SCORE_TIE_BREAK * logits.T[objects.labels].sigmoid()).argmax(1)
+            ranking = logits[source] * (-1 if self.settings.target == LEAST_LIKELY else 1)
+            labels.append(ranking.scatter(1, objects.labels[:, None], -torch.inf).argmax(1))
+        return labels
 
     @cached_property
     def desired(self) -> list[Objects]:
@@ -137,7 +147,7 @@ class Surrogate:
         keys = [(purpose, head.proposals, i) for i in view.index]
         _ = head.shapes  # computed here, where its gradient is still recorded
         with torch.no_grad():
-            if not head.fixed or view.warps:
+            if not head.fixed or view.warps or isinstance(self, Tile):  # memory must not grow with the tiles
                 return [match(row) for row in range(len(keys))]
             self._matches.update({key: match(row) for row, key in enumerate(keys) if key not in self._matches})
         return [self._matches[key] for key in keys]
@@ -145,3 +155,48 @@ class Surrogate:
     def covering(self, objects: Sequence[Objects]) -> Tensor:
         """(batch, 1, height, width) on the canvas: the summed scores of the `objects` that cover each pixel."""
         return torch.stack([covering(each, (self.clean.shape[2], self.clean.shape[3])) for each in objects])[:, None]
+
+
+class Tile(Surrogate):
+    """The part of a `parent`'s pictures that lies in `window`. Its objects are the parent's, so all tiles agree."""
+
+    def __init__(self, parent: Surrogate, window: Window) -> None:
+        (rows, columns), (height, width) = window, parent.size
+        size, detector = (rows.stop - rows.start, columns.stop - columns.start), parent.detector.whole_frame
+        super().__init__(
+            detector=detector,
+            layout=detector.layout(size),
+            size=size,
+            clean=parent.clean[:, :, rows, columns],
+            find=parent.find,
+            settings=parent.settings,
+            rng=parent.rng,
+        )
+        self._parent, self.window = parent, window
+        self._origin = torch.tensor([columns.start / width, rows.start / height] * 2, device=detector.device)
+        self._extent = torch.tensor([size[1] / width, size[0] / height] * 2, device=detector.device)
+
+    def from_picture(self, boxes: Tensor) -> Tensor:
+        """Corners as fractions of the whole picture, to fractions of the tile."""
+        return (boxes - self._origin) / self._extent
+
+    def to_picture(self, boxes: Tensor) -> Tensor:
+        """The reverse of `from_picture`."""
+        return boxes * self._extent + self._origin
+
+    def shows(self, objects: Objects) -> Tensor:
+        """Which of the parent's `objects` are visible enough in this tile."""
+        boxes = self.from_picture(objects.boxes)
+        return sides(boxes.clamp(0, 1)).prod(1) > _LEAST_VISIBLE * sides(boxes).prod(1)
+
+    def _visible(self, objects: Sequence[Objects]) -> list[Objects]:
+        moved = (each[self.shows(each)].mapped(self.from_picture) for each in objects)
+        return [replace(each, boxes=each.boxes.clamp(0, 1)) for each in moved]
+
+    @cached_property
+    def found(self) -> list[Objects]:
+        return self._visible(self._parent.found)
+
+    @cached_property
+    def relabelled(self) -> list[Objects]:
+        return self._visible(self._parent.relabelled)

@@ -97,9 +97,8 @@ def _sources(scored: DataSettings, given: Path | None) -> list[DataSettings]:
     if given and given.resolve() != scored.path.resolve():
         return [DataSettings(path=given, full_scale=scored.full_scale)]
     whole = replace(scored, limit=None, per_class=None, sample=_LARGEST_POOL)
-    has_splits = scored.split or scored.path.suffix.lower() in (".yaml", ".yml")
     is_cut = scored.limit or scored.per_class or scored.sample
-    return [*([replace(whole, split="train")] if has_splits else []), *([whole] if is_cut else [])]
+    return [replace(whole, split="train"), *([whole] if is_cut else [])]
 
 
 def read_fitted(path: Path) -> list[Weights]:

@@ -5,9 +5,9 @@ same arithmetic the results must be equal. On another machine or on a GPU, where
 be close.
 """
 
+import math
 import platform
 from collections.abc import Sequence
-from statistics import median
 from typing import Any
 
 import cv2
@@ -30,10 +30,12 @@ _PREDICTED_BATCHES = 8
 _COMPARED_DETECTIONS = 10
 _PREDICTION_TOLERANCE = 0.02
 """Relative and absolute. It allows for TF32, and for one vote in a hundred."""
-_LEAST_CORRELATION = 0.3
-"""Between two perturbations. An attack keeps more than this when its precision changes; another has less."""
-_SIZE_TOLERANCE = 0.05
-"""Of a perturbation's norm, which a changed step length moves, and rounding does not."""
+_DISTURBED_SHARE = 0.1
+"""Moving this share of the values by one grey level disturbs an attack somewhat more than another precision does."""
+_CORRELATION_SHARE, _CORRELATION_SLACK = 0.75, 0.1
+"""Stored images must correlate with new ones by this share of what disturbed ones do, less the slack."""
+_SIZE_TOLERANCE = 0.04
+"""Of a perturbation's norm, which a changed step length moves, and rounding hardly does."""
 
 
 def provenance(task: Task, leaves: Sequence[Condition], fitting: FittingData | None) -> dict[str, Any]:
@@ -117,19 +119,33 @@ def _same_attack(
         found = batch.predict(victim, pictures, leaf.defence)
         if not _same_predictions(found, stored, attacked_key(leaf, victim), exact):
             return False
-    pairs = []
-    for name, clean, now in zip(batch.names, batch.pictures, pictures):
-        if (path := worker.folder.root / image_path(leaf.folder, name)).exists():
-            pairs.append((clean, read_picture(path, colour=clean.shape[2] == 3), now))
-    if exact or not pairs:
-        return all(np.array_equal(before, now) for _, before, now in pairs)
-    correlations, ratios = zip(*(_likeness(*pair) for pair in pairs))
-    return median(correlations) >= _LEAST_CORRELATION and abs(median(ratios) - 1) <= _SIZE_TOLERANCE
+    paths = [worker.folder.root / image_path(leaf.folder, name) for name in batch.names]
+    if not all(path.exists() for path in paths):
+        return True  # it keeps no images, or the batch will be made again
+    before = [read_picture(path, colour=clean.shape[2] == 3) for path, clean in zip(paths, batch.pictures)]
+    if (equal := all(map(np.array_equal, before, pictures))) or exact:
+        return equal
+    # How far rounding alone can take this attack depends on the attack and the model, so it is measured.
+    disturbed = Batch(batch.task, batch.positions, [_disturbed(picture) for picture in batch.pictures])
+    now = _changes(batch.pictures, pictures)
+    correlation, growth = _likeness(now, _changes(batch.pictures, before))
+    usual_correlation, usual_growth = _likeness(now, _changes(disturbed.pictures, worker.attacked(leaf, disturbed)[0]))
+    alike = correlation >= _CORRELATION_SHARE * usual_correlation - _CORRELATION_SLACK
+    return alike and growth <= _SIZE_TOLERANCE + 2 * usual_growth
 
 
-def _likeness(clean: Picture, before: Picture, now: Picture) -> tuple[float, float]:
-    """The correlation of two perturbations of one picture, and the ratio of their norms."""
-    first, second = cv2.norm(before, clean), cv2.norm(now, clean)
-    if not first or not second:
-        return (1.0, 1.0) if first == second else (0.0, 0.0)
-    return (first**2 + second**2 - cv2.norm(before, now) ** 2) / (2 * first * second), second / first
+def _disturbed(picture: Picture) -> Picture:
+    return picture ^ (np.random.default_rng(0).random(picture.shape, np.float32) < _DISTURBED_SHARE)
+
+
+def _changes(clean: Sequence[Picture], attacked: Sequence[Picture]) -> list[np.ndarray]:
+    return [after.astype(np.int16) - before for before, after in zip(clean, attacked)]
+
+
+def _likeness(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> tuple[float, float]:
+    """Between two perturbations of a batch: their correlation, and by what share their norms differ."""
+    a, b = (math.hypot(*map(cv2.norm, changes)) for changes in (first, second))
+    if not a or not b:
+        return (1.0, 0.0) if a == b else (0.0, 1.0)
+    apart = math.hypot(*map(cv2.norm, first, second))
+    return (a**2 + b**2 - apart**2) / (2 * a * b), abs(b / a - 1)

@@ -33,7 +33,7 @@ def run(task: Task, ranks: Ranks, name: str) -> Iterator[FinishedRun]:
     """
     conditions, settings = plan_run(task), task.settings
     leaves = [leaf for condition in conditions for leaf in condition.leaves()]
-    saved = SavedImages(settings.saved_images, task.items) if settings.saved_images else None
+    saved = SavedImages(settings.saved_images, task.items, settings.data.full_scale) if settings.saved_images else None
     fitting = FittingData.choose(task) if any(leaf.plan and leaf.plan.attack.fit for leaf in leaves) else None
     about = identity(task, fitting.other_items if fitting else [], saved.items if saved else [])
     batches, inputs = dict(enumerate(task.batches())), _inputs(task, saved, fitting)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from detattack.core.attack import Attack, Job, Plan, Weights
-from detattack.core.defences import Defence, load_defence
+from detattack.core.defences import Defence
+from detattack.core.own_defences import load_defence
 from detattack.core.pixels import Picture, Size, resize, same_size_batches, to_tensor
 from detattack.core.randomness import global_seed
 from detattack.core.transforms import Partners
@@ -179,5 +180,8 @@ def _same(first: Model, second: Model) -> bool:
 def _default_name(source: Any) -> str:
     if isinstance(source, str):
         return Path(source).stem if Path(source).is_file() else Path(source).name
-    wrapped = next((vars(source)[key] for key in ("network", "module", "function") if key in vars(source)), source)
+    if isinstance(source, tuple | list):  # a model with its processor
+        return _default_name(source[0])
+    wrappers = ("network", "module", "function", "model")
+    wrapped = next((vars(source)[key] for key in wrappers if key in getattr(source, "__dict__", ())), source)
     return getattr(wrapped, "__name__", type(wrapped).__name__)

@@ -72,3 +72,10 @@ def test_distances_agree_with_scikit_image(channels, pictures):
     assert found["linf"] == 8
     assert found["changed_pixels"] == (clean != attacked).any(2).sum()
     assert found["l2"] == pytest.approx(np.linalg.norm(attacked - clean.astype(float)) / 255)
+
+
+def test_l2_rounding_raises_the_values_that_lose_the_most_for_their_cost():
+    """Floors of 0, 1, 0, 0 spend 1 of 3.1. Raising costs 1, 3, 1, 1, and regains 0.9, 0.3, 0.6 and 0.5."""
+    clean = torch.full((1, 1, 1, 4), 100 / 255)
+    rounded = L2(1).rounded(clean + torch.tensor([0.9, 1.3, -0.6, 0.5]) / 255, clean)
+    assert (levels(rounded) - 100).ravel().tolist() == [1, 1, -1, 0]

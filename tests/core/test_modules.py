@@ -69,3 +69,30 @@ def test_torchscript_and_damaged_files_are_refused(tmp_path):
     for name, cause in (("script.pt", "TorchScript"), ("cut.pt", "not a readable"), ("none.pt", "no such file")):
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             pickles.load(tmp_path / name)
+
+
+class ReadsRawMemory(nn.Conv2d):
+    """Like mmcv's compiled ops, it takes its weight for contiguous: in `forward`, or only going backward."""
+
+    def __init__(self, fault):
+        super().__init__(3, 4, 3)
+        self.fault = fault
+
+    def forward(self, x):
+        if self.fault == "crash":
+            return nn.functional.conv2d(x, self.weight.view(4, -1).view(4, 3, 3, 3))
+        right, raw = (
+            nn.functional.conv2d(x, w) for w in (self.weight, self.weight.as_strided((4, 3, 3, 3), (27, 9, 3, 1)))
+        )
+        return raw if self.fault == "forward" else right.detach() + raw - raw.detach()
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward", "crash"])
+def test_a_copy_that_differs_from_the_users_model_is_not_used(fault):
+    model = nn.Sequential(ReadsRawMemory(fault), nn.BatchNorm2d(4)).eval()
+    copies = prepare(frozen_copy(model, torch.device("cpu")), lambda network, images: network(images), X, "bfloat16")
+    assert copies.memory_format == torch.contiguous_format
+    leaf = X.clone().requires_grad_()
+    ours, theirs = (torch.autograd.grad(each(leaf).float().square().sum(), leaf)[0] for each in (copies.fast, model))
+    assert torch.allclose(copies.model(X), model(X), atol=1e-5)
+    assert torch.allclose(ours, theirs, atol=0.05)

@@ -124,6 +124,7 @@ def test_the_mask_holds(pictures):
         ({"attack": "mislabel", "target": "ship"}, "unknown class 'ship'"),
         ({"loss": "objectness"}, "has only box and class"),
         ({"norm": "l2"}, "needs --eps"),
+        ({"attack": "tog-vanishing", "loss": "box"}, "has no box loss"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(detect, tmp_path, options, cause):

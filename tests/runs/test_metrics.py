@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
@@ -8,7 +9,7 @@ from pycocotools.cocoeval import COCOeval
 from detattack.analysis.matching import ScoredClass
 from detattack.analysis.outcomes import Tally
 from detattack.analysis.precision import Matches
-from detattack.core.boxes import Detections
+from detattack.core.boxes import Detections, enclosing, iou
 from detattack.data.annotations import REGION, Row, Truth
 
 CLASSES = [ScoredClass("a", [0], [0]), ScoredClass("b", [1], [1])]
@@ -112,3 +113,49 @@ def test_an_unchanged_image_has_no_casualties_and_an_empty_one_no_rate():
     stacked = rows((0, 0.9, 0), (1, 0.5, 1))
     assert tally.add(stacked, stacked, (10, 100), 0)["kept"] == 2
     assert tally.summary("mislabel")["asr"] == 0
+
+
+@pytest.mark.parametrize(("shift", "fate"), [(3.3, "kept"), (3.4, "vanished")])
+def test_a_detection_is_kept_down_to_an_iou_of_one_half(shift, fate):
+    """Two boxes of side 10 that are 10/3 apart have an IoU of exactly 0.5."""
+    fates = Tally(["a"], [0], 0.25).add(rows((0, 0.9, 0)), rows((shift, 0.9, 0)), (10, 100))
+    assert fates == {"kept": 0, "mislabelled": 0, "vanished": 0, "fabricated": fate == "vanished", fate: 1}
+
+
+def random_set(rng, images):
+    truths = [truth(*zip(rng.uniform(0, 90, 4), rng.integers(2, size=4), rng.random(4) < 0.2)) for _ in range(images)]
+    found = [rows(*zip(rng.uniform(0, 120, 25), rng.random(25), rng.integers(2, size=25))) for _ in range(images)]
+    return found, truths
+
+
+@pytest.mark.parametrize("protocol", ["coco", "visdrone"])
+@given(st.integers(0, 999))
+def test_a_resample_equals_scoring_its_images_afresh(protocol, seed):
+    rng = np.random.default_rng(seed)
+    (found, truths), drawn = random_set(rng, 4), rng.integers(4, size=4)
+    afresh = average_precision([found[i] for i in drawn], [truths[i] for i in drawn], CLASSES, protocol)["ap50"]
+    (summary,) = Matches.of(found, truths, CLASSES, protocol).ap50(np.bincount(drawn, minlength=4)[None])
+    assert summary == pytest.approx(afresh, abs=1e-6)
+
+
+def test_each_object_keeps_the_score_that_found_it():
+    found = [rows((0, 0.9, 0), (1, 0.7, 0), (41, 0.4, 0), (20, 0.8, 1)), rows((0, 0.3, 0))]
+    matches = Matches.of(found, [truth((0, 0), (20, 0), (40, 0)), truth((0, 0))], CLASSES).by_class["a"]
+    assert [scores.tolist() for scores in matches.found_at] == [pytest.approx([0.9, 0, 0.4]), pytest.approx([0.3])]
+
+
+def test_equal_scores_rank_in_the_order_of_the_images_as_in_pycocotools():
+    scores = average_precision([rows((0, 1, 0)), rows((50, 1, 0))], [truth((0, 0)), truth()], CLASSES)
+    assert scores["ap50"] == pytest.approx(1)
+
+
+def test_oriented_boxes_are_matched_by_their_rotated_overlap():
+    """Two 40x10 bars at plus and minus 45 degrees have one upright box, and share 100 of their 700 px."""
+    bars = np.array([[50, 50, 40, 10, np.pi / 4], [50, 50, 40, 10, -np.pi / 4]])
+    assert iou(bars, bars) == pytest.approx(np.array([[1, 1 / 7], [1 / 7, 1]]), abs=1e-5)
+    boxes = enclosing(torch.tensor(bars)).numpy()
+    labels = Truth(boxes[:1], np.array([0]), np.array([False]), np.array([400.0]), np.zeros((0, 4)), oriented=bars[:1])
+    for bar, expected in zip(bars, (1, 0)):
+        assert average_precision([Detections(boxes[:1], [0.9], [0], [bar])], [labels], CLASSES)[
+            "ap50"
+        ] == pytest.approx(expected)

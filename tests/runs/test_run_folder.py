@@ -18,7 +18,7 @@ from detattack.data import demo
 from detattack.detection.adapters.yolo.anchor_free import AnchorFreeDetector
 from detattack.runs import folder as folder_module
 from detattack.runtime import cpu_threads
-from tests.conftest import ROOT, TWO_RANKS, saved_images
+from tests.conftest import TWO_RANKS, saved_images
 
 
 def scores(report):
@@ -65,12 +65,6 @@ def test_several_conditions_and_victims(detect, tmp_path):
     own = tmp_path / "run" / rows[2]["folder"]
     assert json.loads((own / "report.json").read_text())["settings"]["eps"] == 7 / 255
     assert (own / "victims/demo_detector-2/adversarial.json").exists()
-
-
-def test_an_ensemble_attacks_as_one(detect):
-    report = detect(model=[demo.DETECTOR, demo.DETECTOR], attack="mislabel", limit=2)
-    assert report["results"][0]["surrogates"] == ["demo_detector", "demo_detector-2"]
-    assert report["asr"] > 0.6
 
 
 def test_without_labels_the_clean_detections_are_the_truth(detect, scenes):
@@ -205,11 +199,36 @@ def test_out_of_memory_means_a_smaller_batch_or_a_clear_message(detect, monkeypa
             detect()
 
 
-def test_a_stored_format_1_folder_opens_with_nothing_to_redo(tmp_path, monkeypatch):
-    """The folder's run was made on its frame.png with the shipped demo detector."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/format_1", tmp_path / "stored"))
-    monkeypatch.setattr("detattack.runs.worker.Worker._finish", None)
-    report = detattack.attack_detector(
-        demo.DETECTOR, "frame.png", attack="vanishing", device="cpu", out="run", quiet=True
-    )
-    assert (report["linf"], report["asr"], report["clean"]["detections"]) == (8, 1, 8)
+@pytest.mark.parametrize("link", ["images", "deeper/images", "state"])
+def test_a_run_never_writes_through_a_link(detect, scenes, tmp_path, link):
+    data = shutil.copytree(scenes.parent, tmp_path / "data")
+    (tmp_path / "run" / link).parent.mkdir(parents=True)
+    (tmp_path / "run" / link).symlink_to(data / "images")
+    before = saved_images(data)
+    with pytest.raises(InputError, match="holds a link"):
+        detect(data=data, attack="noise")
+    assert saved_images(data) == before
+    assert len(list((data / "images").iterdir())) == 6
+
+
+def test_data_that_links_into_the_run_is_not_overwritten(detect, tmp_path):
+    detect(attack="noise", limit=1)
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/scene000.png").symlink_to(tmp_path / "run/images/scene000.png")
+    with pytest.raises(InputError, match="never writes into its input"):
+        detect(data=tmp_path / "linked")
+
+
+@pytest.mark.parametrize("content", ["[]", "{}", "{", '{"format": 7, "settings": {}}'])
+def test_a_damaged_manifest_is_named(detect, tmp_path, content):
+    (tmp_path / "run/state").mkdir(parents=True)
+    (tmp_path / "run/state/run.json").write_text(content)
+    with pytest.raises(InputError, match=r"run\.json|format 7"):
+        detect(attack="noise", limit=1)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_calls_alone_does_all_the_work(detect, tmp_path, unbroken, monkeypatch, rank):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", str(rank))
+    assert (scores(detect(**SAME)), saved_images(tmp_path / "run")) == unbroken

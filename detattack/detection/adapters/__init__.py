@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from detattack.detection.adapters.base import Predictor
+from detattack.detection.adapters.tiles import tiled
 from detattack.detection.adapters.wrapped import ModuleDetector
 from detattack.errors import InputError
 from detattack.settings import Model
@@ -46,7 +47,7 @@ def _is_yolo(model: Model) -> bool:
     """Any other file, or a live module with a YOLO's head, whichever fork's classes it has."""
     if not isinstance(model.source, nn.Module):
         return isinstance(model.source, str | Path)
-    return any(
+    return _made_by(model.source, "ultralytics") or any(
         hasattr(part, "nc") and any(hasattr(part, sign) for sign in ("anchors", "reg_max", "num_queries"))
         for part in model.source.modules()
     )
@@ -85,4 +86,5 @@ def load_detector(source: object, device: torch.device) -> Predictor:
             "wrap it with detattack.wrap_module or detattack.wrap_predictor"
         )
     with torch.inference_mode(False):
-        return import_module(LOADERS[name].module).load(replace(model, precision=model.precision or "auto"), device)
+        adapter = import_module(LOADERS[name].module).load(replace(model, precision=model.precision or "auto"), device)
+    return tiled(adapter, model)

@@ -90,6 +90,7 @@ class Candidates:
         objectness: (batch, candidate) logits, where the head has them.
         proposals: whether this is a region proposal head, whose one class is the foreground.
         fixed: whether candidate i is the same anchor in every pass. Queries and refined proposals are not.
+        queries: whether they are the queries of a set-prediction head, such as DETR's, which needs no NMS.
         offsets: a proposal head's raw box regression.
         oriented: whether `locate` returns (batch, candidate, 5) oriented boxes in the place of corners.
     """
@@ -101,6 +102,7 @@ class Candidates:
     fixed: bool = True
     offsets: Tensor | None = field(default=None, repr=False)
     oriented: bool = False
+    queries: bool = False
 
     @cached_property
     def shapes(self) -> Tensor:

@@ -61,12 +61,13 @@ def check_detector(detector: Predictor, pictures: Sequence[Picture] | None = Non
 
 
 def _among(wanted: Detections, found: Detections, least_iou: float, tolerance: float) -> np.ndarray:
-    """Which of the best `wanted` detections are in `found`. A tie with the last of a capped list may be left out."""
+    """Which of the best `wanted` detections are in `found`. A cap or NMS may choose freely among many ties."""
     best = wanted[(sides(wanted.boxes) > 1).all(1)][:_COMPARED]
     ours, theirs = best.scores[:, None], found.scores
     alike = (np.abs(ours - theirs) <= tolerance) & (np.maximum(ours, theirs) <= _SCORE_RATIO * np.minimum(ours, theirs))
     present = (alike & (best.labels[:, None] == found.labels) & (iou(best.shapes, found.shapes) >= least_iou)).any(1)
-    tied = np.isclose(best.scores[:, None], wanted.scores, rtol=1e-5).sum(1) > 1
+    ties = np.isclose(best.scores[:, None], wanted.scores, rtol=1e-5)
+    tied = (ties.sum(1) > _COMPARED) | ((ties.sum(1) > 1) & ties[:, -1:].any(1))
     return present | (tied & alike.any(1))
 
 
