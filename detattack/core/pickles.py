@@ -16,11 +16,19 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from detattack.errors import InputError, first_line
+from detattack.errors import InputError, first_line, out_of_memory
 
 
 class Inert:
-    """Stands for an object of a class, or the result of a function, that was never imported."""
+    """Stands for an object of a class, or the result of a function, that was never imported.
+
+    Attributes:
+        origin: the module and name of the class or function.
+        args: what it would have been called with.
+        state: the object's attributes, usually as a dictionary.
+        entries: its items, if it was a mapping.
+        elements: its elements, if it was a list.
+    """
 
     origin: ClassVar[str] = ""
     args: tuple
@@ -43,6 +51,13 @@ class Inert:
         self.elements.extend(values)
 
 
+def _dill_array(make: Callable[..., Any], args: tuple, state: Any, attributes: Any = None) -> Any:
+    """dill's way to store an array. `make` has come through `_stand_in` like everything else."""
+    array = make(*args)
+    array.__setstate__(state)
+    return array
+
+
 _TYPES: dict[str, Any] = {
     "collections.OrderedDict": collections.OrderedDict,
     "numpy.dtype": np.dtype,
@@ -57,6 +72,9 @@ _FUNCTIONS: dict[str, Any] = {
     "_codecs.encode": lambda text, encoding: codecs.latin_1_encode(text)[0],
     "collections.Counter": collections.Counter,
     "collections.defaultdict": lambda *factory: {},
+    # ultralytics 8.0 to 8.2 saved through dill wherever it was installed.
+    "dill._dill._create_array": _dill_array,
+    "dill._dill._load_type": lambda name: _stand_in(f"builtins.{name}"),
     "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
     "numpy.core.multiarray.scalar": np.float64(0).__reduce__()[0],
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
@@ -66,16 +84,20 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
+def _stand_in(origin: str) -> Any:
+    """What the pickle gets for the class or function that it names."""
+    if origin in _TYPES:
+        return _TYPES[origin]
+    if origin in _FUNCTIONS:
+        # A pickle can set attributes on what it is given, so it gets a throwaway wrapper.
+        function: Callable[..., Any] = _FUNCTIONS[origin]
+        return lambda *args: function(*args)
+    return type("Inert", (Inert,), {"origin": origin})
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        origin = f"{module}.{name}".replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
-        if origin in _TYPES:
-            return _TYPES[origin]
-        if origin in _FUNCTIONS:
-            # A pickle can set attributes on what it is given, so it gets a throwaway wrapper.
-            function: Callable[..., Any] = _FUNCTIONS[origin]
-            return lambda *args: function(*args)
-        return type("Inert", (Inert,), {"origin": origin})
+        return _stand_in(f"{module}.{name}".replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core."))
 
 
 _PICKLE = SimpleNamespace(
@@ -84,7 +106,11 @@ _PICKLE = SimpleNamespace(
 
 
 def load(path: Path) -> Any:
-    """The contents of a file that `torch.save` wrote, with tensors on the CPU."""
+    """The contents of a file that `torch.save` wrote, with tensors on the CPU.
+
+    Args:
+        path: the file. A missing or damaged one is an `InputError`.
+    """
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
@@ -96,4 +122,6 @@ def load(path: Path) -> Any:
         with path.open("rb") as file:
             return torch.load(file, map_location="cpu", pickle_module=_PICKLE, weights_only=False)
     except Exception as error:  # a damaged pickle can raise anything
+        if out_of_memory(error) and zipfile.is_zipfile(path):  # random bytes, too, can ask for a huge string
+            raise
         raise InputError(f"{path}: not a readable PyTorch checkpoint ({first_line(error)})") from error

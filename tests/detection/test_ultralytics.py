@@ -95,11 +95,6 @@ def test_an_unknown_model_class_is_refused_by_name(tmp_path):
         Attacker(tmp_path / "a.pt")
 
 
-def test_other_heads_are_refused():
-    with pytest.raises(InputError, match="its head is Segment"):
-        Attacker(YOLO("yolov8n-seg.yaml"))
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_callers_model_is_untouched(detect, mode):
     model = YOLO(demo.DETECTOR)

@@ -1,81 +1,197 @@
-"""What both YOLO families share: the layer list, the letterbox and NMS."""
+"""What all the YOLO adapters share: the way from pictures to the network, and from its candidates to detections."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detattack.core.boxes import Detections, extent
+from detattack.core.boxes import Detections, enclosing, extent, overlaps
 from detattack.core.modules import probe_image, weights_digest
 from detattack.core.pixels import Picture, Size, resize, to_tensor
-from detattack.core.preparation import Prepared, prepare
+from detattack.core.preparation import prepare
 from detattack.detection.adapters import nms
-from detattack.detection.adapters.base import Detector, Layout
+from detattack.detection.adapters.base import ABSENT, Detector, Layout
+from detattack.detection.adapters.yolo.predicting import Predicting
+from detattack.detection.adapters.yolo.sources import Source
+from detattack.errors import InputError
 from detattack.settings import Model
 
+_GREY_WEIGHTS = (0.299, 0.587, 0.114)
+"""Of red, green and blue, in OpenCV's conversion, which ultralytics uses for a one-channel model."""
+_ORIENTED_VAL_SCORE = 0.01
+"""`val` keeps oriented boxes only from this score, to save memory."""
+_ORIENTED_NMS_CHUNK = 256
+"""How many boxes are compared with all the better ones at a time."""
 
-class Layers(nn.Module):
-    """Runs a YOLO layer list, in which each layer's `f` names the layers that feed it."""
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
+@dataclass(frozen=True)
+class Decoded:
+    """A network's ordinary output for a batch, before NMS.
 
-    def forward(self, x: Any) -> Any:
-        outputs: list[Any] = []
-        layer: Any
-        for layer in self.layers:
-            if outputs:
-                x = outputs[layer.f] if isinstance(layer.f, int) else [outputs[source] for source in layer.f]
-            outputs.append(layer(x))
-        return outputs[-1]
+    Args:
+        shapes: (batch, candidate, 4) corners or (batch, candidate, 5) oriented boxes, in the network's pixels.
+        scores: (batch, candidate, class).
+        reports: given an image's position and its chosen candidates, which of them the framework would report.
+    """
+
+    shapes: Tensor
+    scores: Tensor
+    reports: Callable[[int, Tensor], Tensor] | None = None
 
 
 class YoloDetector(Detector):
+    """The base of the adapters, each of which calls `_adopt` with its network when it is set up.
+
+    Args:
+        source: the model, and what is recorded about it.
+        settings: the user's.
+        classes: the number of the head's classes.
+        strides: of the head's levels.
+        yolov5: whether the model comes from the YOLOv5 repository or a fork of it.
+
+    Attributes:
+        model: the float32 network, for predictions.
+        fast: the network for gradients.
+        head_classes: the number of the head's classes, which exceeds that of `names` in some `single_cls` models.
+        suppresses: false for a head that is trained to need no NMS.
+        oriented: whether the boxes are oriented.
+    """
+
+    model: Any
+    fast: Any
     suppresses = True
-    """False for a head that is trained to need no NMS."""
+    oriented = False
 
-    def __init__(
-        self, model: nn.Module, names: list[str], strides: list[float], settings: Model, *, shared: bool = False
-    ) -> None:
-        """`model` is a frozen copy, or with `shared` a model in training, which is used as it is."""
-        self.names, self.strides, self._multi_label = names, strides, bool(settings.multi_label)
-        self.device = next(model.parameters()).device
-        self.stride = max(int(max(strides)), 32)
-        self.imgsz = -(-(settings.imgsz or 640) // self.stride) * self.stride
-        iou = nms.USUAL_IOU if settings.iou is None else settings.iou
-        self.settings = {"imgsz": self.imgsz, "iou": iou, "max_det": settings.max_det or nms.USUAL_MAX_DET}
-        self.digest = "" if shared else weights_digest(model)
-        probe = probe_image(3, 2 * self.stride, 2 * self.stride, self.device)
-        copies = Prepared(model, model) if shared else prepare(model, self._outputs, probe, settings.precision)
-        self.model, self.fast = copies.model, copies.fast
+    def __init__(self, source: Source, settings: Model, classes: int, strides: list[float], *, yolov5: bool) -> None:
+        self.names, self.strides = source.names(classes), strides
+        self.device = next(source.network.parameters()).device
+        self.predicting = Predicting.resolved(settings, source, max(strides), yolov5=yolov5)
+        self.settings: dict[str, Any] = self.predicting.described(settings)
+        self.head_classes, self._channels = classes, source.channels
+        self._memory_format: torch.memory_format | None = None
+        if self._channels not in (1, 3):
+            raise InputError(f"it takes images of {self._channels} channels; only RGB and grey models are supported")
+        reported = self.predicting.classes
+        self._hidden = [] if reported is None else [label for label in range(len(self.names)) if label not in reported]
+        if len(self._hidden) == len(self.names):
+            raise InputError(f"its `classes` setting, {reported}, leaves none of its {len(self.names)} classes")
 
-    def _outputs(self, model: nn.Module, inputs: Tensor) -> Any:
+    def _adopt(self, network: nn.Module, precision: str | None) -> None:
+        """Make the copies of a frozen `network` that are run."""
+        self.digest = weights_digest(network)
+        copies = prepare(network, self._checked, self._probe(), precision)
+        self.model, self.fast, self._memory_format = copies.model, copies.fast, copies.memory_format
+
+    def _probe(self) -> Tensor:
+        """Two oblong images. A layer that merges its batch and channels may break in channels-last only from two."""
+        stride = self.predicting.stride
+        both = probe_image(2 * self._channels, 2 * stride, 3 * stride, self.device)
+        return both.unflatten(1, (2, -1))[0]
+
+    def _checked(self, network: Any, inputs: Tensor) -> Any:
         """What the prepared copies must agree on, with gradients."""
-        return self._decoded(model, inputs)
+        decoded = self._decoded(network, inputs)
+        return decoded.shapes, decoded.scores
 
-    @abstractmethod
-    def _decoded(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Every candidate's corners and class scores."""
+    def _decoded(self, network: Any, inputs: Tensor) -> Decoded:
+        """The output of `network` for `inputs` that have been through `_fed`. An adapter defines this or `decode`."""
+        raise NotImplementedError
+
+    def _fed(self, inputs: Tensor) -> Tensor:
+        """A batch with the network's channels, and in the memory layout in which the network was checked."""
+        if inputs.shape[1] > self._channels:
+            inputs = (inputs * inputs.new_tensor(_GREY_WEIGHTS)[:, None, None]).sum(1, keepdim=True)
+        return inputs if self._memory_format is None else inputs.contiguous(memory_format=self._memory_format)
+
+    def _merged(self, values: Tensor) -> Tensor:
+        """Scores or logits for each of `names`. A `single_cls` model with several outputs reports the best."""
+        return values.amax(-1, keepdim=True) if self.head_classes > len(self.names) else values
+
+    def _reported(self, logits: Tensor) -> Tensor:
+        """The head's logits as those of `names`, without the classes that the model is set not to report."""
+        logits = self._merged(logits)
+        return logits.index_fill(-1, logits.new_tensor(self._hidden).long(), ABSENT) if self._hidden else logits
 
     def layout(self, size: Size) -> Layout:
-        ratio = self.imgsz / max(size)
-        height, width = (max(round(length * ratio), 1) for length in size)
-        rows, columns = -height % self.stride, -width % self.stride
-        return Layout((height, width), (height + rows, width + columns), rows // 2, columns // 2)
+        return self.predicting.letterbox(size)
+
+    def decode(self, inputs: Tensor) -> Decoded:
+        """The model's ordinary output.
+
+        Args:
+            inputs: what `Layout.place` returns.
+        """
+        return self._decoded(self.model, self._fed(inputs))
 
     @torch.no_grad()
     def predict(self, pictures: Sequence[Picture]) -> list[Detections]:
-        height, width = pictures[0].shape[:2]
-        layout = self.layout((height, width))
-        inputs = layout.place(to_tensor([resize(picture, layout.size) for picture in pictures], self.device))
+        size = pictures[0].shape[0], pictures[0].shape[1]
+        layout = self.layout(size)
+        decoded = self.decode(layout.place(to_tensor([self._resized(each, layout) for each in pictures], self.device)))
         found = []
-        for boxes, scores in zip(*self._decoded(self.model, inputs)):
-            index, labels = nms.ranked(scores, multi_label=self._multi_label or not self.suppresses)
-            boxes, scores, most = boxes[index], scores[index, labels], self.settings["max_det"]
-            kept = nms.survivors(boxes, scores, labels, self.settings["iou"], most) if self.suppresses else slice(most)
-            boxes = layout.to_fractions(boxes[kept]).clamp(0, 1) * boxes.new_tensor(extent((height, width)))
-            found.append(Detections(boxes, scores[kept], labels[kept]))
+        for position, (shapes, scores) in enumerate(zip(decoded.shapes, self._merged(decoded.scores))):
+            index, labels = self._chosen(shapes, scores)
+            if decoded.reports is not None:
+                reported = decoded.reports(position, index)
+                index, labels = index[reported], labels[reported]
+            found.append(self._in_picture(shapes[index], scores[index, labels], labels, layout, size))
         return found
+
+    def _resized(self, picture: Picture, layout: Layout) -> Picture:
+        if picture.shape[2] > self._channels:
+            picture = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)[..., None]
+        if layout.interpolation == "area":
+            return np.atleast_3d(cv2.resize(picture, layout.size[::-1], interpolation=cv2.INTER_AREA))
+        return resize(picture, layout.size)
+
+    def _most_ranked(self) -> int | None:
+        """How many of the best scores the head itself passes on. None means all."""
+        return None
+
+    def _chosen(self, shapes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The candidates and classes of one image's detections, best first."""
+        how = self.predicting
+        index, labels = nms.ranked(scores, multi_label=how.multi_label if self.suppresses else not how.agnostic)
+        index, labels = index[: self._most_ranked()], labels[: self._most_ranked()]
+        wanted = ~torch.isin(labels, labels.new_tensor(self._hidden))
+        if self.oriented and how.like_val:
+            wanted &= scores[index, labels] > _ORIENTED_VAL_SCORE
+        index, labels = index[wanted], labels[wanted]
+        groups = torch.zeros_like(labels) if how.agnostic else labels
+        kept: Tensor | slice = slice(how.max_det)
+        if self.suppresses and self.oriented:
+            kept = _oriented_survivors(shapes[index], groups, how.iou, how.max_det)
+        elif self.suppresses:
+            kept = nms.survivors(shapes[index], scores[index, labels], groups, how.iou, how.max_det)
+        return index[kept], labels[kept]
+
+    def _in_picture(self, shapes: Tensor, scores: Tensor, labels: Tensor, layout: Layout, size: Size) -> Detections:
+        """Detections in the pixels of a picture of `size`, from `shapes` in those of the network."""
+        if not self.oriented:
+            return Detections(layout.to_fractions(shapes).clamp(0, 1) * shapes.new_tensor(extent(size)), scores, labels)
+        centres, sides, angles = shapes.split(2, 1)
+        scale = shapes.new_tensor(size[::-1]) / shapes.new_tensor(layout.size[::-1])
+        centres = centres - shapes.new_tensor((layout.left, layout.top))
+        oriented = torch.cat([centres * scale, sides.abs() * scale, angles], 1)
+        return Detections(enclosing(oriented), scores, labels, oriented).clipped(size)
+
+
+def _oriented_survivors(shapes: Tensor, groups: Tensor, iou: float, most: int) -> Tensor:
+    """The first `most` positions that ultralytics' NMS keeps of oriented boxes, which come best first.
+
+    It is Fast NMS on ProbIoU: a box is dropped for any better one of its group, even one that was itself dropped.
+    """
+    positions = torch.arange(len(shapes), device=shapes.device)
+    kept = positions[:0]
+    for chunk in positions.split(_ORIENTED_NMS_CHUNK):
+        rivals = (groups[chunk, None] == groups) & (positions < chunk[:, None])
+        own, better = rivals.nonzero().T
+        dropped = chunk[own[overlaps(shapes[chunk[own]], shapes[better]) > iou]]
+        kept = torch.cat([kept, chunk[~torch.isin(chunk, dropped)]])
+        if len(kept) >= most:
+            break
+    return kept[:most]

@@ -1,6 +1,5 @@
-"""Loading a YOLO of either family, from a file or a live object."""
+"""Loading a YOLO or an ultralytics RT-DETR, from a file or a live object, and choosing its adapter."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,40 +9,58 @@ import torch
 from torch import nn
 
 from detattack.core import pickles
-from detattack.core.modules import frozen_copy, probe_image, watching
+from detattack.core.modules import frozen_copy
 from detattack.detection.adapters.base import Detector
-from detattack.detection.adapters.yolo.anchor_based import AnchorDetector, AnchorHead, find_head
-from detattack.detection.adapters.yolo.anchor_free import AnchorFreeDetector
-from detattack.detection.adapters.yolo.base import Layers
-from detattack.detection.adapters.yolo.checkpoints import attributes, importing_from, revive, unknown_class
+from detattack.detection.adapters.yolo import anchor_based, forks
+from detattack.detection.adapters.yolo.anchor_free import AnchorFreeDetector, is_stock
+from detattack.detection.adapters.yolo.base import YoloDetector
+from detattack.detection.adapters.yolo.checkpoints import stored_model
 from detattack.detection.adapters.yolo.compat import downloads, tasks
-from detattack.errors import InputError, first_line
+from detattack.detection.adapters.yolo.ensemble import EnsembleDetector
+from detattack.detection.adapters.yolo.layers import Layers
+from detattack.detection.adapters.yolo.rtdetr import QueryDetector
+from detattack.detection.adapters.yolo.sources import Source, source_of
+from detattack.errors import InputError, first_line, out_of_memory
 from detattack.settings import Model
 
-_STOCK_MODEL = re.compile(r"(yolov5\.)?models\.yolo\.(Detection)?Model|ultralytics\.nn\.tasks\.\w+")
+_WITHOUT_BOXES = {"Classify": "classification", "SemanticSegment": "semantic segmentation", "Depth": "depth"}
+"""The tasks of the heads that detect nothing."""
 
 
 def load(settings: Model, device: torch.device) -> Detector:
-    source, code = settings.source, Path(settings.model_code) if settings.model_code else None
-    if isinstance(source, nn.Module):
-        label, content = f"the {type(source).__name__} model", None
-    else:
-        path = _downloaded(Path(source))
-        label, content = str(path), pickles.load(path)
+    """The adapter of a model.
+
+    Args:
+        settings: the model with its settings. A live model is copied.
+        device: where the adapter runs.
+    """
+    given, code = settings.source, Path(settings.model_code) if settings.model_code else None
+    live = isinstance(given, nn.Module)
+    label = f"the {type(given).__name__} model" if live else _downloaded(Path(given))
+    content = {} if live else pickles.load(Path(label))
     try:
-        model, about = _live(source) if isinstance(source, nn.Module) else _stored(content, code)
-        return _adapter(frozen_copy(model, device), about, settings)
+        source = source_of(given if live else stored_model(content, code), content if isinstance(content, dict) else {})
+        return _adapter(source, settings, device)
     except InputError as error:
         raise InputError(f"{label}: {error}") from error
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
-        raise InputError(
-            f"{label}: does not run as a YOLO detector ({first_line(error)}); for a fork, give --model-code"
-        ) from error
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if out_of_memory(error):
+            raise
+        advice = "" if live or code else "; if a fork changed its layers and kept their names, give --model-code"
+        raise InputError(f"{label}: does not run as a YOLO detector ({first_line(error)}){advice}") from error
 
 
 def adapt_in_training(model: Any, arguments: Mapping[str, Any]) -> Detector:
-    """The adapter of an ultralytics `model` that is being trained with `arguments`. It shares the model's weights."""
-    return AnchorFreeDetector(model.model, list(model.names.values()), arguments, Model(model), shared=True)
+    """The adapter of an ultralytics model that is being trained. It shares the model's weights.
+
+    Args:
+        model: a `DetectionModel`.
+        arguments: the trainer's, for the weights of the loss.
+    """
+    training = {name: value for name, value in arguments.items() if name != "single_cls"}  # the labels decide that
+    if not is_stock(head := model.model[-1]):
+        raise InputError(f"its head is {type(head).__name__}; adversarial training needs one of ultralytics' own")
+    return AnchorFreeDetector(Source(model, vars(model), training, {}), Model(model), shared=True)
 
 
 def _downloaded(path: Path) -> Path:
@@ -55,79 +72,38 @@ def _downloaded(path: Path) -> Path:
         raise InputError(f"{path}: no such file, and downloading it failed ({first_line(error)})") from error
 
 
-def _live(source: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
-    """The network inside `YOLO`, torch.hub's and DataParallel's wrappers, and what is known about it."""
-    model: Any = source
-    about: dict[str, Any] = {}
-    while True:
-        about = vars(model) | about
-        inner = model._modules.get("model", model._modules.get("module"))
-        if inner is None or isinstance(inner, nn.Sequential):
-            break
-        model = inner
-    about["args"] = {**_settings(about.get("args")), **_settings(about.get("overrides"))}
-    return (Layers(model.model) if isinstance(model, tasks.BaseModel) else model), about
+def _adapter(source: Source, settings: Model, device: torch.device) -> YoloDetector:
+    network: Any = source.network
+    if isinstance(network, nn.ModuleList):
+        parts = [source_of(member, {}).inside(source) for member in network]
+        members = [_adapter(part, settings, device) for part in parts]
+        return EnsembleDetector(parts[0], settings, members)
+    if isinstance(exported := source.about.get("model"), str | Path):
+        raise InputError(f"it stands for the exported file {exported}; give that file's path, or the .pt model")
+    layers = network._modules.get("model")
+    last: Any = layers[-1] if isinstance(layers, nn.Sequential) else None
+    if task := _WITHOUT_BOXES.get(type(last).__name__):
+        raise InputError(f"a {task} model, which detects no boxes")
+    if _runs_layer_by_layer(network) and (hasattr(last, "num_queries") or is_stock(last)):
+        network = Layers(layers)  # which leaves its loss, its arguments and its caches uncopied
+    source = replace(source, network=frozen_copy(network, device))
+    if hasattr(last, "num_queries"):
+        return QueryDetector(source, settings)
+    if anchor_based.find_head(network) is not None:
+        return anchor_based.AnchorDetector(source, settings)
+    if isinstance(network, Layers) and is_stock(last):
+        return AnchorFreeDetector(source, settings)
+    if forks.find_head(network) is not None:
+        return forks.ForkDetector(source, settings)
+    raise InputError("it has no YOLO head; wrap it with detattack.wrap_module or detattack.wrap_predictor")
 
 
-def _stored(content: Any, code: Path | None) -> tuple[nn.Module, dict[str, Any]]:
-    holder = content if isinstance(content, dict) else {"model": content}
-    record = holder.get("ema") or holder.get("model")
-    about = attributes(record)
-    if "state_dict" in holder and "meta" in holder:
-        raise InputError("an mmdetection checkpoint; give its config as --config")
-    if isinstance(record, pickles.Inert) and not code and not _STOCK_MODEL.fullmatch(record.origin):
-        raise unknown_class(record.origin, code)
-    if not isinstance(record, pickles.Inert) or "model" not in about.get("_modules", {}):
-        raise InputError("not a YOLO checkpoint: it holds no whole model under `ema` or `model`")
-    with importing_from(code):
-        if code and not record.origin.startswith("ultralytics."):
-            record.state = {key: value for key, value in about.items() if not isinstance(value, pickles.Inert)}
-            model = revive(record, code)
-        else:
-            model = Layers(revive(about["_modules"]["model"], code))
-    return model, {**about, "args": {**_settings(about.get("args")), **_settings(holder.get("train_args"))}}
-
-
-def _settings(value: Any) -> Mapping[str, Any]:
-    return attributes(value) if isinstance(value, dict | pickles.Inert) else getattr(value, "__dict__", {})
-
-
-def class_names(names: Any, count: int) -> list[str]:
-    if isinstance(names, Mapping):
-        names = [names[key] for key in sorted(names, key=int)]
-    if names and len(names) != count:
-        raise InputError(f"it has {count} classes but {len(names)} class names")
-    return [str(name) for name in names or range(count)]
-
-
-def _adapter(model: Any, about: dict[str, Any], settings: Model) -> Detector:
-    if (head := find_head(model)) is not None:
-        if isinstance(head, AnchorHead):
-            _refuse_unused_weights(model, int(head.stride.max()))
-        return AnchorDetector(model, class_names(about.get("names"), head.nc), _settings(about.get("hyp")), settings)
-    if not isinstance(model, Layers):
-        raise InputError("not a detector that is supported: expected YOLOv5, an ultralytics YOLO or an mmdet model")
-    trained_at = about["args"].get("imgsz")  # which ultralytics' predictor also uses
-    if settings.imgsz is None and trained_at:
-        settings = replace(settings, imgsz=max(trained_at) if isinstance(trained_at, list) else trained_at)
-    layers: list[Any] = list(model.layers)
-    names = class_names(about.get("names"), layers[-1].nc) if hasattr(layers[-1], "nc") else []
-    return AnchorFreeDetector(layers, names, about["args"], settings)
-
-
-def _refuse_unused_weights(model: nn.Module, stride: int) -> None:
-    """A fork may change a layer and keep its name. Weights that our version of it never runs give that away."""
-    ran: set[nn.Module] = set()
-
-    def note(module: nn.Module, inputs: tuple, output: Any) -> None:
-        ran.update(module.modules() if isinstance(module, nn.MultiheadAttention) else [module])
-
-    with watching(model, note):
-        model(probe_image(3, 2 * stride, 2 * stride, next(model.parameters()).device))
-    for name, module in model.named_modules():
-        own_weights = set(dict(module.named_parameters(recurse=False))) - {"relative_position_bias_table"}
-        if own_weights and (module not in ran or not type(module).__module__.startswith("torch.")):
-            raise InputError(
-                f"its layer {name.removeprefix('layers.')} has weights that stock YOLOv5 does not use; "
-                "point --model-code at the fork's source folder"
-            )
+def _runs_layer_by_layer(network: nn.Module) -> bool:
+    """Whether `Layers` does what the model's own forward pass does. YOLO-World's, for one, also passes text on."""
+    kind: Any = type(network)
+    return issubclass(kind, tasks.BaseModel) and (
+        kind.predict is tasks.RTDETRDetectionModel.predict
+        or all(
+            getattr(kind, name) is getattr(tasks.BaseModel, name) for name in ("forward", "predict", "_predict_once")
+        )
+    )

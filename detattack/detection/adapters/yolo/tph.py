@@ -1,4 +1,4 @@
-"""Forward passes for the layers that TPH-YOLOv5 (Zhu et al. 2021) adds to YOLOv5.
+"""Forward passes for the layers that TPH-YOLOv5 (Zhu et al. 2021) and TPH-YOLOv5++ (Zhao et al. 2023) add.
 
 A checkpoint brings each layer's submodules and settings, so these classes have no constructors. Their names and
 attributes are the checkpoint's.
@@ -7,6 +7,11 @@ attributes are the checkpoint's.
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from detattack.detection.adapters.yolo.anchor_head import AnchorHead
+
+_MASKED = -100
+"""What Swin adds to the attention logit of two tokens that must not see each other."""
 
 
 class ChannelAttentionModule(nn.Module):
@@ -104,7 +109,7 @@ class SwinTransformerLayer(nn.Module):
         # The weights expect the original's slip: of the first band of rows, only row 0 is split by column.
         regions[1 : -self.window_size] = 0
         labels = self._windows(regions[None, :, :, None])[0]
-        return (labels != labels.transpose(1, 2)).to(grid.dtype) * -100
+        return (labels != labels.transpose(1, 2)).to(grid.dtype) * _MASKED
 
 
 class SwinTransformerBlock(nn.Module):
@@ -113,3 +118,41 @@ class SwinTransformerBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.tr(x if self.conv is None else self.conv(x))
+
+
+class CLLA(nn.Module):
+    """Cross-layer local attention: each coarse pixel attends to the fine pixels under it, the least like it most."""
+
+    range: int
+    q: nn.Module
+    k: nn.Module
+    v: nn.Module
+
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        side, (rows, columns) = self.range, coarse.shape[2:]
+        patches = F.pad(fine, [side // 2 - 1] * 4).unfold(2, side, 2).unfold(3, side, 2)[:, :, :rows, :columns]
+        tokens = patches.flatten(4).movedim(1, 4)
+        query = self.q(coarse.movedim(1, 3))[:, :, :, None]
+        # The paper reflects the likenesses about their mean. A softmax ignores the shift, so negating is the same.
+        weights = (-(query * self.k(tokens)).sum(4, keepdim=True) / side).softmax(3)
+        return ((weights * self.v(tokens)).sum(3).movedim(3, 1) + coarse) / 2
+
+
+class CLLABlock(nn.Module):
+    conv1: nn.Module
+    conv2: nn.Module
+    att: nn.Module
+    det: nn.Module
+
+    def forward(self, fine: Tensor, coarse: Tensor) -> Tensor:
+        return self.det(self.att(self.conv1(fine), self.conv2(coarse)))
+
+
+class CLLADetect(AnchorHead):
+    """The head of TPH-YOLOv5++. Its first level also reads a finer feature map, which has no level of its own."""
+
+    det: nn.Module
+
+    def maps(self, features: list[Tensor]) -> list[Tensor]:
+        fine, first, *others = features
+        return [self.det(fine, first), *super().maps(others)]

@@ -1,0 +1,48 @@
+"""Running a YOLO's list of layers, in which each layer's `f` names the layers that feed it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+class Layers(nn.Module):
+    """A network made of a layer list.
+
+    Args:
+        layers: in the order in which they run.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.model = nn.Sequential(*layers)
+
+    def forward(self, x: Any) -> Any:
+        outputs: list[Any] = []
+        layer: Any
+        for layer in self.model:
+            if outputs:
+                x = outputs[layer.f] if isinstance(layer.f, int) else [outputs[source] for source in layer.f]
+            outputs.append(layer(x))
+        return outputs[-1]
+
+
+def without_head(layers: Sequence[Any]) -> Layers:
+    """The network that returns the feature maps which the last of `layers` would be given."""
+    *body, head = layers
+    collect: Any = nn.Identity()
+    collect.f = head.f
+    return Layers([*body, collect])
+
+
+@contextmanager
+def as_in_training(*parts: nn.Module) -> Iterator[None]:
+    """For a while, `parts` of a frozen network answer with raw logits. Their submodules stay in evaluation mode."""
+    for part in parts:
+        part.training = True
+    try:
+        yield
+    finally:
+        for part in parts:
+            part.training = False
