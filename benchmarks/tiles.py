@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def sahi_count(weights: Path, folder: Path) -> int:
     model = AutoDetectionModel.from_pretrained(
         "ultralytics", model_path=str(weights), confidence_threshold=USUAL_CONFIDENCE
     )
-    sliced = {
+    sliced: dict[str, Any] = {
         "slice_height": TILE,
         "slice_width": TILE,
         "overlap_height_ratio": OVERLAP,
