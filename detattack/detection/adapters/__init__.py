@@ -1,9 +1,11 @@
 """The table of loaders. A framework is imported only when one of its models is loaded."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -23,11 +25,13 @@ class Loader:
         module: the module whose `load(model, device)` returns the adapter.
         recognises: whether a model is of this family. It must not import the framework.
         settings: the fields of `Model` that the family reads, besides those that apply to every model.
+        extra: the extra that installs the framework, where the module does not say so itself.
     """
 
     module: str
     recognises: Callable[[Model], bool]
     settings: tuple[str, ...] = ()
+    extra: str | None = None
 
 
 def _made_by(source: object, package: str) -> bool:
@@ -37,6 +41,27 @@ def _made_by(source: object, package: str) -> bool:
 
 def _has_suffix(source: object, suffix: str) -> bool:
     return isinstance(source, str | Path) and str(source).lower().endswith(suffix)
+
+
+def _holds(source: object, package: str, endings: tuple[str, ...]) -> bool:
+    """Whether a live module, or one inside it, has a class from `package` whose name has one of the `endings`."""
+    parts = source.modules() if isinstance(source, nn.Module) else ()
+    kinds = {kind for part in parts for kind in type(part).__mro__}
+    return any(kind.__module__.startswith(f"{package}.") and kind.__name__.endswith(endings) for kind in kinds)
+
+
+def _is_transformers(model: Model) -> bool:
+    """A hub name, a `save_pretrained` folder, a pipeline, or a live model alone or paired with its processor."""
+    source = model.source[0] if isinstance(model.source, tuple | list) and len(model.source) == 2 else model.source
+    if isinstance(source, str | Path):
+        return str(source).startswith("hf:") or os.path.isfile(os.path.join(source, "config.json"))
+    return _made_by(source, "transformers.pipelines") or _holds(source, "transformers", ("ForObjectDetection",))
+
+
+def _is_torchvision(model: Model) -> bool:
+    if isinstance(model.source, str):
+        return model.source.startswith("torchvision:")
+    return _holds(model.source, "torchvision", ("GeneralizedRCNN", "RetinaNet", "FCOS", "SSD"))
 
 
 def _is_mmdet(model: Model) -> bool:
@@ -59,6 +84,11 @@ _NMS = ("iou", "max_det")
 LOADERS = {
     "module": Loader(f"{__name__}.wrapped", lambda model: isinstance(model.source, ModuleDetector), _NMS),
     "predictor": Loader(f"{__name__}.wrapped", lambda model: isinstance(model.source, Predictor), ("max_det",)),
+    "transformers": Loader(f"{__name__}.transformers.loading", _is_transformers, ("config", "max_det"), "transformers"),
+    "torchvision": Loader(f"{__name__}.torchvision.loading", _is_torchvision, _NMS),
+    "onnx": Loader(
+        f"{__name__}.onnx", lambda model: _has_suffix(model.source, ".onnx"), ("imgsz", "multi_label", *_NMS), "onnx"
+    ),
     "mmdet": Loader(f"{__name__}.mmdet.loading", _is_mmdet, ("config", *_NMS)),
     "yolo": Loader(
         f"{__name__}.yolo.loading", _is_yolo, ("model_code", "imgsz", "multi_label", "like_val", "head", *_NMS)
@@ -86,5 +116,15 @@ def load_detector(source: object, device: torch.device) -> Predictor:
             "wrap it with detattack.wrap_module or detattack.wrap_predictor"
         )
     with torch.inference_mode(False):
-        adapter = import_module(LOADERS[name].module).load(replace(model, precision=model.precision or "auto"), device)
+        adapter = _imported(LOADERS[name]).load(replace(model, precision=model.precision or "auto"), device)
     return tiled(adapter, model)
+
+
+def _imported(loader: Loader) -> ModuleType:
+    try:
+        return import_module(loader.module)
+    except ModuleNotFoundError as error:
+        if loader.extra is None:
+            raise
+        advice = f'pip install ".[{loader.extra}]"'
+        raise InputError(f"this model needs {error.name}, which is not installed: {advice}") from error
