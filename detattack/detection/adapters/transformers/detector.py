@@ -2,12 +2,11 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torchvision.ops import FrozenBatchNorm2d, box_convert
 
@@ -19,6 +18,7 @@ from detattack.core.randomness import Randomness
 from detattack.detection.adapters.base import Candidates, Detector, Layout, one_against_rest
 from detattack.detection.adapters.labels import NO_CLASS, Labels
 from detattack.detection.adapters.transformers.preprocessing import Preprocessing
+from detattack.detection.adapters.whole_gradient import WholeGradient
 from detattack.settings import Model
 
 _PROBE_SIDE = 96
@@ -26,17 +26,6 @@ _CLASS_LOSSES = ("loss_ce", "loss_vfl", "loss_mal")
 """How transformers' names for the class terms begin. The rest of its loss is for the boxes."""
 _PROCESSOR_SETTINGS = ("size", "pad_size", "do_resize", "do_rescale", "do_normalize", "image_mean", "image_std")
 """Those that the report shows, and that keep two runs apart."""
-
-
-class _WholeGradient(TorchFunctionMode):
-    """Makes `detach` do nothing.
-
-    To steady their training, RT-DETR and its like detach the queries and boxes that one stage hands to the next.
-    An attack on what is left of the gradient would make them look safer than they are.
-    """
-
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is Tensor.detach else function(*args, **kwargs or {})
 
 
 class _InBfloat16(nn.Module):
@@ -117,7 +106,7 @@ class TransformersDetector(Detector):
         return [self._labels.detections(result) for result in results]
 
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
-        with _WholeGradient():
+        with WholeGradient():
             outputs = self.fast(**self.preprocessing.normalised(inputs, layout), return_dict=True)
         has_background = outputs.logits.shape[2] > self.model.config.num_labels
         logits = one_against_rest(outputs.logits) if has_background else outputs.logits
