@@ -15,20 +15,29 @@ from detattack.core.pixels import Picture, same_size_batches, to_tensor
 from detattack.detection import defended, perturb
 from detattack.detection.adapters import load_detector
 from detattack.errors import InputError
-from detattack.options import Options, documented
+from detattack.options import Options, documented, parse_options
+from detattack.picture_forms import Pictures
 from detattack.runtime import choose_device, cpu_threads
 
 
 class Attacker:
-    """A detector and an attack, for pictures in memory: (height, width, 3) uint8 RGB arrays of any sizes.
+    """A detector and an attack, for pictures in memory.
+
+    A picture is a path, a PIL image, a (height, width, 3) array or a (3, height, width) tensor. Arrays and tensors are
+    RGB or grey, and hold uint8 or floats from 0 to 1. Every method takes one picture and returns one result, or takes
+    a batch or a list of any sizes and returns a result for each.
 
     Attributes:
         detector: the adapter of the model, or of the first model of an ensemble.
     """
 
     @documented("attacker")
-    def __init__(self, model: Any, **options: Any) -> None:
-        """`model` is anything that `attack_detector` takes. It is copied once, so later changes to it are not seen."""
+    def __init__(self, model: Any, *, full_scale: float | None = None, **options: Any) -> None:
+        """`model` is anything that `attack_detector` takes. It is copied once, so later changes to it are not seen.
+
+        `full_scale` is the value that means white in files and PIL images of more than 8 bits.
+        """
+        self._full_scale = parse_options("det", {"full_scale": full_scale}).get("full_scale")
         self._options = given = Options.of("attacker", {"model": model, **options})
         given.require("model")
         if isinstance(given.masks, Path):
@@ -41,6 +50,9 @@ class Attacker:
         if given.attack or self.detector.capabilities:  # a model that only predicts may be here for `predict` alone
             self._check()
 
+    def __repr__(self) -> str:
+        return f"Attacker(attack={self._plan.name!r}, norm={self._options.norm!r}, eps={self._plan.budget.eps:.4g})"
+
     def _check(self) -> None:
         for detector in self._detectors:
             perturb.check(self._plan, detector)
@@ -50,42 +62,45 @@ class Attacker:
         """The model's classes, in the order of its labels."""
         return self.detector.names
 
-    def detect(self, pictures: Sequence[Picture], names: Sequence[str] | None = None) -> list[Detections]:
-        """Each picture's detections, best first and down to the lowest scores, behind the defence if there is one.
+    def detect(self, pictures: Any, names: str | Sequence[str] | None = None) -> Any:
+        """Each picture's `Detections`, best first and down to the lowest scores, behind the defence if there is one.
 
         Args:
             pictures: the pictures.
             names: one for each picture, as for a call. They matter only behind a random defence.
         """
+        given = Pictures(pictures, self._full_scale)
+        return given.results(self._detect(given.arrays, names))
 
+    def _detect(self, pictures: Sequence[Picture], names: str | Sequence[str] | None = None) -> list[Detections]:
         def work(batch: list[Picture], batch_names: list[str], positions: list[int]) -> list[Detections]:
             return defended.predict(self.detector, batch, self._plan.defence, self._options.seed, batch_names)
 
         return self._in_batches(pictures, names, work)
 
-    def predict(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
-        """The same as `detect`, as rows of x1, y1, x2, y2, score and class.
+    def predict(self, pictures: Any) -> Any:
+        """The same as `detect`, as an array with rows of x1, y1, x2, y2, score and class.
 
         Args:
             pictures: the pictures.
         """
-        return [found.rows() for found in self.detect(pictures)]
+        given = Pictures(pictures, self._full_scale)
+        return given.results([found.rows() for found in self._detect(given.arrays)])
 
-    def __call__(
-        self, pictures: Sequence[Picture], masks: Sequence[np.ndarray] | None = None, names: Sequence[str] | None = None
-    ) -> list[Picture]:
-        """The attacked pictures.
+    def __call__(self, pictures: Any, masks: Any = None, names: str | Sequence[str] | None = None) -> Any:
+        """The attacked pictures, in RGB and in the form, dtype and device that they came in. A path gives an array.
+
+        Floats are attacked as their nearest 8-bit picture, and the change is added to the floats themselves.
 
         Args:
             pictures: the clean pictures. They are not changed.
-            masks: for each picture, (height, width) and true where pixels may change.
+            masks: for each picture, one of its size in any of its forms, true or not black where pixels may change.
             names: one for each picture. With the seed, it decides the picture's random draws, as in a run. By default
                 it is a hash of the picture, so its place in the list does not matter.
         """
         self._check()
-        allowed = None if masks is None else [np.asarray(mask) for mask in masks]
-        if allowed is not None and [mask.shape for mask in allowed] != [np.shape(each)[:2] for each in pictures]:
-            raise InputError("give one (height, width) mask for each picture")
+        clean = Pictures(pictures, self._full_scale)
+        allowed = None if masks is None else clean.masks(masks)
         idle: list[bool] = []
 
         def work(batch: list[Picture], batch_names: list[str], positions: list[int]) -> list[Picture]:
@@ -95,24 +110,22 @@ class Attacker:
             idle.extend(record["idle"] for record in records)
             return attacked
 
-        attacked = self._in_batches(pictures, names, work)
+        attacked = self._in_batches(clean.arrays, names, work)
         if all(idle):
-            open_pictures = [each for i, each in enumerate(pictures) if allowed is None or allowed[i].any()]
-            if any(perturb.has_targets(self._plan, self.detector, found) for found in self.detect(open_pictures)):
+            open_pictures = [each for i, each in enumerate(clean.arrays) if allowed is None or allowed[i].any()]
+            if any(perturb.has_targets(self._plan, self.detector, found) for found in self._detect(open_pictures)):
                 self._plan.require_effect(idle)
-        return attacked
+        return clean.restored(attacked)
 
     def _in_batches(
         self,
         pictures: Sequence[Picture],
-        names: Sequence[str] | None,
+        names: str | Sequence[str] | None,
         work: Callable[[list[Picture], list[str], list[int]], list],
     ) -> list:
-        if not all(
-            isinstance(p, np.ndarray) and p.dtype == np.uint8 and p.shape[2:] == (3,) and p.size for p in pictures
-        ):
-            raise InputError("expected a list of (height, width, 3) uint8 RGB arrays")
-        if names is None:
+        if isinstance(names, str):
+            names = [names]
+        elif names is None:
             names = [
                 hashlib.sha1(np.ascontiguousarray(each).data, usedforsecurity=False).hexdigest() for each in pictures
             ]
