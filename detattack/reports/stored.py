@@ -1,14 +1,14 @@
 """Opening a stored run. No model is loaded, and the data need not be there."""
 
 from pathlib import Path
-from typing import Any
 
 from detattack.data.text import read_json
 from detattack.errors import InputError
+from detattack.reports.result import Report
 from detattack.runs.folder import FORMAT
 
 
-def load_run(folder: str | Path) -> dict[str, Any]:
+def load_run(folder: str | Path) -> Report:
     """The report of a finished run, as the call that made it returned it. Nothing in the folder is changed.
 
     Args:
@@ -26,4 +26,4 @@ def load_run(folder: str | Path) -> dict[str, Any]:
         raise InputError(f"{path}: has format {report['format']}, which needs a newer detattack")
     if not report.get("results"):
         raise InputError(f"{path}: is not a run's report: it has no results")
-    return report
+    return Report(report, folder)
