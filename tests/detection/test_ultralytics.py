@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -9,7 +10,6 @@ import pytest
 import torch
 
 from detattack import Attacker, InputError
-from detattack.core.boxes import iou
 from detattack.core.pixels import resize, to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
@@ -17,24 +17,18 @@ from detattack.detection.adapters import load_detector
 from detattack.detection.adapters.yolo import compat
 from detattack.runtime import cpu_threads
 from detattack.trainers import adversarial_trainer
-from tests.conftest import calm, mean_score, rows_of
+from tests.conftest import ROOT, calm, rows_of
+from tests.detection.yolo_models import CPU, NOISE, adapter, assert_same_rows, ours, theirs
 
 # isort: split
 from ultralytics import YOLO
-
-CPU = torch.device("cpu")
+from ultralytics.utils import SettingsManager
 
 
 @pytest.fixture(autouse=True)
 def threads_come_back():
     with cpu_threads(torch.get_num_threads()):
         yield
-
-
-def predicted(model, picture, **settings):
-    return model.predict(picture[..., ::-1], **{"conf": 0.001, "max_det": 500, **settings}, verbose=False)[
-        0
-    ].boxes.data.numpy()
 
 
 @pytest.mark.parametrize("name", ["yolov5n_coco", "yolov5n_visdrone", "yolov5nu_visdrone"])
@@ -50,34 +44,17 @@ def test_predictions_match_the_predictor_at_any_size(pictures, size):
     picture = resize(pictures[0], size)
     rows = rows_of(load_detector(demo.DETECTOR, CPU), picture)
     assert len(rows)
-    assert rows == pytest.approx(predicted(YOLO(demo.DETECTOR), picture), abs=0.01)
+    assert rows == pytest.approx(theirs(YOLO(demo.DETECTOR), picture), abs=0.01)
 
 
-@pytest.mark.parametrize(
-    "family", ["yolov5n", "yolov5n-p6", "yolov8n", "yolov10n", "yolo11n", "yolo26n", "yolo26n-one-to-one"]
-)
-def test_every_family_loads_predicts_and_yields(tmp_path, family):
+@pytest.mark.parametrize("family", ["yolov5-p6", "yolov8", "yolov10n", "yolo11", "yolo26"])
+def test_every_familys_layers_load_and_predict(tmp_path, family):
+    design = compat.tasks.yaml_model_load(f"{family}.yaml") | {"scale": "n", "scales": {"n": [0.1, 0.125, 1024]}}
     torch.manual_seed(0)
-    model, small = (
-        YOLO(family.removesuffix("-one-to-one") + ".yaml"),
-        list(np.random.default_rng(0).integers(256, size=(4, 128, 192, 3), dtype=np.uint8)),
-    )
-    for module in model.model.modules():
-        if isinstance(module, torch.nn.Conv2d) and module.out_channels == 80 and module.bias is not None:
-            module.bias.data.fill_(-3)  # untrained scores would all be under the lowest threshold
-    calm(model.model, to_tensor(small))
-    if family.endswith("one-to-one"):
-        model.model.end2end = True
-        model.fuse()
-    torch.save({"model": model.model}, tmp_path / "a.pt")
-    expected = predicted(model, small[0], imgsz=192)[:5]
-    for source in (model, tmp_path / "a.pt"):
-        (rows,) = Attacker(source, imgsz=192).predict(small[:1])
-        assert rows[:5, 4:] == pytest.approx(expected[:, 4:], rel=0.01)
-        assert iou(rows[:5, :4], expected[:, :4]).diagonal().min() > 0.98
-    for attack in ("vanishing", "tog-vanishing"):
-        attacker = Attacker(model, attack=attack, imgsz=192, precision="float32", eps=1 / 255)
-        assert mean_score(attacker.detector, attacker(small[:1])[0]) < 0.99 * mean_score(attacker.detector, small[0])
+    network = compat.tasks.DetectionModel(design, nc=3, verbose=False)
+    calm(network, to_tensor([resize(picture, (128, 128)) for picture in NOISE]))
+    torch.save({"model": network, "train_args": {"imgsz": 128}}, tmp_path / "a.pt")
+    assert_same_rows(ours(adapter(tmp_path / "a.pt")), theirs(YOLO(tmp_path / "a.pt")))
 
 
 def test_only_a_name_that_ultralytics_publishes_is_downloaded(monkeypatch):
@@ -113,19 +90,45 @@ def test_the_callers_model_is_untouched(detect, mode):
     assert state() == before
 
 
-def test_no_network_and_no_lost_threads(tmp_path):
+def test_no_network_no_lost_threads_and_no_change_to_the_users_settings(tmp_path):
+    settings, mine = tmp_path / "Ultralytics/settings.json", {"datasets_dir": "sets", "runs_dir": "mine"}
+    settings.parent.mkdir()
+    settings.write_text(before := json.dumps({"settings_version": "0.0.6", "api_key": "made-up", **mine}))
     script = f"""
-import os, sys, torch, detattack
+import os, pathlib, sys, torch, detattack
 threads, calls = torch.get_num_threads(), []
 sys.addaudithook(lambda event, args: calls.append(event) if event in ("socket.connect", "socket.getaddrinfo") else None)
-report = detattack.demo(limit=2, out={str(tmp_path / "run")!r})
-from ultralytics.utils import SETTINGS, events
+report = detattack.demo(limit=1, steps=1, quiet=True, out={str(tmp_path / "run")!r})
+from ultralytics.utils import DATASETS_DIR, RUNS_DIR, SETTINGS, events
 assert not calls, calls
 assert SETTINGS["sync"] and not events.events.enabled
 assert torch.get_num_threads() == threads and "OMP_NUM_THREADS" not in os.environ and "mmdet" not in sys.modules
+assert (str(DATASETS_DIR), str(RUNS_DIR)) == ("sets", "mine")
+assert pathlib.Path({str(settings)!r}).read_text() == {before!r}
+SETTINGS["runs_dir"] = "other"
 """
     clean = {key: value for key, value in os.environ.items() if not key.startswith(("YOLO_", "OMP_", "PYTEST"))}
-    subprocess.run([sys.executable, "-c", script], env=clean | {"YOLO_CONFIG_DIR": str(tmp_path)}, check=True)
+    environment = clean | {"YOLO_CONFIG_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert json.loads(settings.read_text())["runs_dir"] == "other"  # the user's own change is still saved
+
+
+@pytest.mark.parametrize("content", [None, "", "{damaged", '{"settings_version": "9", "new": 1}'])
+def test_a_settings_file_in_any_state_is_left_alone(tmp_path, content):
+    file = tmp_path / "settings.json"
+    if content is not None:
+        file.write_text(content)
+    with compat.without_side_effects():
+        assert SettingsManager(file)["runs_dir"]  # what the import runs
+    assert (file.read_text() if file.exists() else None) == content
+
+
+def test_an_older_ultralytics_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr("ultralytics.__version__", "8.3.200")
+    with pytest.raises(InputError, match=r"ultralytics 8\.3\.200 is installed, and detattack needs 8\.4"):
+        runpy.run_path(compat.__file__)
+    assert f'"ultralytics>={compat.OLDEST_SUPPORTED},' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_the_trainer_attacks_without_touching_batchnorm_or_gradients(scenes, tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
@@ -22,6 +21,7 @@ from detattack.detection.adapters.yolo.compat import loss, modules, ops, tal
 from detattack.detection.adapters.yolo.layers import without_head
 from detattack.detection.adapters.yolo.predicting import ONE_TO_MANY, ONE_TO_ONE, VAL_MAX_DET, chosen_head
 from detattack.detection.adapters.yolo.sources import Source
+from detattack.detection.adapters.yolo_steps import masks_have_pixels
 from detattack.settings import Model
 
 _USUAL_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5, "angle": 1.0}
@@ -78,6 +78,19 @@ class CellDetector(YoloDetector):
         super().__init__(source, settings, head.nc, head.stride.tolist(), yolov5=yolov5)
         self._bins, self.oriented = head.reg_max, hasattr(head, "ne")
         self._gains = {key: source.training.get(key, usual) for key, usual in _USUAL_GAINS.items()}
+
+    def _choose_head(self, source: Source, settings: Model, head: Any, *, nms_free_first: bool = False) -> None:
+        """Decide between the two heads of YOLOv10 and YOLO26. Fusing removes the one that was not in use."""
+        heads = [ONE_TO_MANY] if getattr(head, "cv2", head) is not None else []
+        if getattr(head, "one2one_cv2", None) is not None:
+            heads.insert(0 if nms_free_first else 1, ONE_TO_ONE)
+        chosen = chosen_head(settings, source, heads)
+        self.suppresses = chosen == ONE_TO_MANY
+        if chosen != heads[0]:
+            self.settings["head"] = chosen
+
+    def _most_ranked(self, candidates: int) -> int | None:
+        return None if self.suppresses else min(max(self.predicting.max_det, VAL_MAX_DET), candidates)
 
     @abstractmethod
     def _cells(self, network: Any, inputs: Tensor) -> Cells:
@@ -167,13 +180,7 @@ class AnchorFreeDetector(CellDetector):
         layers: list[Any] = list(source.network.get_submodule("model").children())
         head = layers[-1]
         super().__init__(source, settings, head)
-        # Fusing removes the head that was not in use.
-        present = {ONE_TO_MANY: head.cv2, ONE_TO_ONE: getattr(head, "one2one_cv2", None)}
-        heads = tuple(name for name, branch in present.items() if branch is not None)
-        chosen = chosen_head(settings, source, heads)
-        self.suppresses = chosen == ONE_TO_MANY
-        if chosen != heads[0]:
-            self.settings["head"] = chosen
+        self._choose_head(source, settings, head)
         self._raw_angles = isinstance(head, modules.OBB26)
         self._prototypes_from_all_levels = isinstance(head, modules.Segment26)
         network = _Network(layers, not self.suppresses)
@@ -203,26 +210,6 @@ class AnchorFreeDetector(CellDetector):
         def with_masks(image: int, index: Tensor) -> Tensor:
             """ultralytics' predictor, unlike its `val`, drops a detection whose mask is empty."""
             size = inputs.shape[2], inputs.shape[3]
-            return _masks_have_pixels(prototypes[image], weights[image, index], shapes[image, index], size)
+            return masks_have_pixels(prototypes[image], weights[image, index], shapes[image, index], size)
 
         return Decoded(shapes, cells.logits.sigmoid(), with_masks)
-
-    def _most_ranked(self) -> int | None:
-        return None if self.suppresses else max(self.predicting.max_det, VAL_MAX_DET)
-
-
-def _masks_have_pixels(prototypes: Tensor, weights: Tensor, boxes: Tensor, size: Size) -> Tensor:
-    """Whether each mixture of the `prototypes`, enlarged to `size`, is positive anywhere in its box.
-
-    Only the part round the box is enlarged, with the margin of one pixel that bilinear interpolation reads.
-    """
-    scale = size[0] // prototypes.shape[1]
-    pixels = boxes.ceil().relu().minimum(boxes.new_tensor(extent(size))).long().tolist()
-    found = torch.zeros(len(boxes), dtype=torch.bool, device=boxes.device)
-    for i, (x1, y1, x2, y2) in enumerate(pixels):
-        if x1 < x2 and y1 < y2:
-            top, left = max(y1 // scale - 1, 0), max(x1 // scale - 1, 0)
-            window = torch.tensordot(weights[i], prototypes[:, top : y2 // scale + 2, left : x2 // scale + 2], 1)
-            mask = F.interpolate(window[None, None], scale_factor=scale, mode="bilinear")[0, 0]
-            found[i] = mask[y1 - top * scale : y2 - top * scale, x1 - left * scale : x2 - left * scale].max() > 0
-    return found

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detattack.core.boxes import Detections, enclosing, extent, overlaps
+from detattack.core.boxes import Detections
 from detattack.core.modules import probe_image, weights_digest
 from detattack.core.pixels import Picture, Size, resize, to_tensor
 from detattack.core.preparation import prepare
-from detattack.detection.adapters import nms
+from detattack.detection.adapters import nms, yolo_steps
 from detattack.detection.adapters.base import ABSENT, Detector, Layout
 from detattack.detection.adapters.yolo.predicting import Predicting
 from detattack.detection.adapters.yolo.sources import Source
@@ -24,8 +24,6 @@ _GREY_WEIGHTS = (0.299, 0.587, 0.114)
 """Of red, green and blue, in OpenCV's conversion, which ultralytics uses for a one-channel model."""
 _ORIENTED_VAL_SCORE = 0.01
 """`val` keeps oriented boxes only from this score, to save memory."""
-_ORIENTED_NMS_CHUNK = 256
-"""How many boxes are compared with all the better ones at a time."""
 
 
 @dataclass(frozen=True)
@@ -148,15 +146,16 @@ class YoloDetector(Detector):
             return np.atleast_3d(cv2.resize(picture, layout.size[::-1], interpolation=cv2.INTER_AREA))
         return resize(picture, layout.size)
 
-    def _most_ranked(self) -> int | None:
-        """How many of the best scores the head itself passes on. None means all."""
+    def _most_ranked(self, candidates: int) -> int | None:
+        """How many of the best scores a head with so many `candidates` passes on. None means all."""
         return None
 
     def _chosen(self, shapes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The candidates and classes of one image's detections, best first."""
         how = self.predicting
         index, labels = nms.ranked(scores, multi_label=how.multi_label if self.suppresses else not how.agnostic)
-        index, labels = index[: self._most_ranked()], labels[: self._most_ranked()]
+        passed = slice(self._most_ranked(len(scores)))
+        index, labels = index[passed], labels[passed]
         wanted = ~torch.isin(labels, labels.new_tensor(self._hidden))
         if self.oriented and how.like_val:
             wanted &= scores[index, labels] > _ORIENTED_VAL_SCORE
@@ -164,34 +163,11 @@ class YoloDetector(Detector):
         groups = torch.zeros_like(labels) if how.agnostic else labels
         kept: Tensor | slice = slice(how.max_det)
         if self.suppresses and self.oriented:
-            kept = _oriented_survivors(shapes[index], groups, how.iou, how.max_det)
+            kept = yolo_steps.oriented_survivors(shapes[index], groups, how.iou, how.max_det)
         elif self.suppresses:
             kept = nms.survivors(shapes[index], scores[index, labels], groups, how.iou, how.max_det)
         return index[kept], labels[kept]
 
     def _in_picture(self, shapes: Tensor, scores: Tensor, labels: Tensor, layout: Layout, size: Size) -> Detections:
         """Detections in the pixels of a picture of `size`, from `shapes` in those of the network."""
-        if not self.oriented:
-            return Detections(layout.to_fractions(shapes).clamp(0, 1) * shapes.new_tensor(extent(size)), scores, labels)
-        centres, sides, angles = shapes.split(2, 1)
-        scale = shapes.new_tensor(size[::-1]) / shapes.new_tensor(layout.size[::-1])
-        centres = centres - shapes.new_tensor((layout.left, layout.top))
-        oriented = torch.cat([centres * scale, sides.abs() * scale, angles], 1)
-        return Detections(enclosing(oriented), scores, labels, oriented).clipped(size)
-
-
-def _oriented_survivors(shapes: Tensor, groups: Tensor, iou: float, most: int) -> Tensor:
-    """The first `most` positions that ultralytics' NMS keeps of oriented boxes, which come best first.
-
-    It is Fast NMS on ProbIoU: a box is dropped for any better one of its group, even one that was itself dropped.
-    """
-    positions = torch.arange(len(shapes), device=shapes.device)
-    kept = positions[:0]
-    for chunk in positions.split(_ORIENTED_NMS_CHUNK):
-        rivals = (groups[chunk, None] == groups) & (positions < chunk[:, None])
-        own, better = rivals.nonzero().T
-        dropped = chunk[own[overlaps(shapes[chunk[own]], shapes[better]) > iou]]
-        kept = torch.cat([kept, chunk[~torch.isin(chunk, dropped)]])
-        if len(kept) >= most:
-            break
-    return kept[:most]
+        return yolo_steps.in_picture(shapes, scores, labels, layout, size)

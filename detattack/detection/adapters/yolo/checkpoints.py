@@ -21,6 +21,12 @@ from detattack.detection.adapters.yolo.compat import modules, tasks
 from detattack.detection.adapters.yolo.layers import Layers
 from detattack.errors import InputError, first_line
 
+_KNOWN_MODULES = {
+    name: module
+    for name, module in list(sys.modules.items())
+    if name.startswith(("torch.nn.modules.", "ultralytics.nn.modules", "ultralytics.nn.tasks"))
+}
+"""Where a checkpoint may take layers from. They are noted now, since a fork's `ultralytics` displaces them."""
 _SAME_IN_ULTRALYTICS = (
     *("Conv", "DWConv", "Bottleneck", "BottleneckCSP", "C3", "C3x", "C3TR", "C3Ghost", "SPP", "SPPF", "Focus"),
     *("Concat", "GhostConv", "GhostBottleneck", "TransformerBlock", "Proto", "Classify"),
@@ -136,8 +142,8 @@ class _Reviver:
         if self._code and (own := _from_code(module, name, self._code)):
             return own
         found = compat.RENAMED.get(origin)
-        if module.startswith(("torch.nn.modules.", "ultralytics.nn.modules", "ultralytics.nn.tasks")):
-            found = getattr(sys.modules.get(module), name, found)
+        if module in _KNOWN_MODULES:
+            found = getattr(_KNOWN_MODULES[module], name, found)
         elif module in ("models.common", "models.yolo", "models.experimental"):
             found = _YOLOV5.get(name)
         if _is_module_class(found):

@@ -11,7 +11,6 @@ from detattack.detection.adapters.base import Candidates, Layout
 from detattack.detection.adapters.yolo.anchor_free import CellDetector, Cells, by_cell
 from detattack.detection.adapters.yolo.base import Decoded
 from detattack.detection.adapters.yolo.layers import as_in_training
-from detattack.detection.adapters.yolo.predicting import ONE_TO_MANY, ONE_TO_ONE, chosen_head
 from detattack.detection.adapters.yolo.sources import Source
 from detattack.errors import InputError, out_of_memory
 from detattack.settings import Model
@@ -41,6 +40,14 @@ def _main(output: Any) -> Any:
     return output
 
 
+def _as_plain_head(head: Any, *, one_to_one: bool) -> None:
+    """Make a head that has an NMS-free twin answer with all its cells, from the branches of the one or the other."""
+    if one_to_one:
+        for name, branch in list(head.named_children()):
+            setattr(head, name.removeprefix("one2one_"), branch)
+    head.end2end = False
+
+
 class ForkDetector(CellDetector):
     """Predicts with the model's own decoding.
 
@@ -56,15 +63,10 @@ class ForkDetector(CellDetector):
         head = find_head(source.network)
         if hasattr(head, "lrpc"):
             raise InputError("a prompt-free YOLOE, whose candidates change from image to image, is not supported")
-        paired = getattr(head, "one2one_cv2", None) is not None
-        if getattr(head, "end2end", False) or (
-            paired and chosen_head(settings, source, (ONE_TO_MANY, ONE_TO_ONE)) == ONE_TO_ONE
-        ):
-            raise InputError(
-                f"its {type(head).__name__} is NMS-free, which is supported only in ultralytics' own heads"
-            )
-        chosen_head(settings, source, (ONE_TO_MANY,))
         super().__init__(source, settings, head)
+        self._choose_head(source, settings, head, nms_free_first=bool(getattr(head, "end2end", False)))
+        if getattr(head, "one2one_cv2", None) is not None:
+            _as_plain_head(head, one_to_one=not self.suppresses)
         self._usual = self._decodes_as_usual(source.network)
         if not self._usual:
             self.loss_parts = ()
@@ -81,13 +83,14 @@ class ForkDetector(CellDetector):
 
     def _cells(self, network: Any, inputs: Tensor) -> Cells:
         with as_in_training(find_head(network)):
-            raw = _main(network(inputs))
+            output = network(inputs)
+        raw = _main(output)
         if isinstance(raw, Mapping):
             logits, distances = (raw[name].transpose(1, 2).float() for name in ("scores", "boxes"))
             angles = (lambda: raw["angle"].transpose(1, 2).float()) if self.oriented else None
             return Cells(raw["feats"], logits, lambda: distances, angles)
         distances, logits = by_cell(raw).split((4 * self._bins, self.head_classes), 2)
-        return Cells(raw, logits, lambda: distances)
+        return Cells(raw, logits, lambda: distances, (lambda: output[1].mT.float()) if self.oriented else None)
 
     @torch.no_grad()
     def _decodes_as_usual(self, network: Any) -> bool:

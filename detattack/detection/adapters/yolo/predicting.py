@@ -1,11 +1,12 @@
 """How a YOLO predicts: the user's settings first, then the model's own, then the usual ones."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from detattack.core.pixels import Size
-from detattack.detection.adapters import nms
+from detattack.detection.adapters import nms, yolo_steps
 from detattack.detection.adapters.base import Layout
 from detattack.detection.adapters.yolo.sources import Source
 from detattack.errors import InputError
@@ -99,21 +100,19 @@ class Predicting:
 
     def letterbox(self, size: Size) -> Layout:
         """How a picture of `size` is resized and padded when it is given alone."""
-        ratio = min(room / length for room, length in zip(self.imgsz, size))
-        if self.like_val:
-            side = self.imgsz[0]
-            height, width = (min(math.ceil(length * ratio), side) for length in size)
-            strides = (math.ceil(length / max(size) * side / self.stride + _VAL_MARGIN) for length in size)
-            rows, columns = (count * self.stride - length for count, length in zip(strides, (height, width)))
-        else:
-            height, width = (max(round(length * ratio), 1) for length in size)
-            rows, columns = -height % self.stride, -width % self.stride
-        interpolation = "area" if self.like_val and self.yolov5 and ratio < 1 else "bilinear"
+        if not self.like_val:
+            return yolo_steps.letterbox(size, self.imgsz, self.stride)
+        side = self.imgsz[0]
+        ratio = side / max(size)
+        height, width = (min(math.ceil(length * ratio), side) for length in size)
+        strides = (math.ceil(length / max(size) * side / self.stride + _VAL_MARGIN) for length in size)
+        rows, columns = (count * self.stride - length for count, length in zip(strides, (height, width)))
+        interpolation = "area" if self.yolov5 and ratio < 1 else "bilinear"
         padded = height + rows, width + columns
         return Layout((height, width), padded, rows // 2, columns // 2, interpolation=interpolation)
 
 
-def chosen_head(settings: Model, source: Source, heads: tuple[str, ...]) -> str:
+def chosen_head(settings: Model, source: Source, heads: Sequence[str]) -> str:
     """The head that predicts.
 
     Args:

@@ -13,6 +13,7 @@ from detattack.core.boxes import Detections, Objects, extent
 from detattack.core.pixels import Size
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters.base import Candidates, Layout
+from detattack.detection.adapters.whole_gradient import WholeGradient
 from detattack.detection.adapters.yolo import compat
 from detattack.detection.adapters.yolo.base import Decoded, YoloDetector
 from detattack.detection.adapters.yolo.layers import as_in_training, without_head
@@ -54,7 +55,7 @@ class QueryDetector(YoloDetector):
         head, features = self.model.head, [level.float() for level in network.body(inputs)]
         head.shapes = []  # drops its cached reference boxes, which may have been made in inference mode
         if every_layer:
-            with as_in_training(head, head.decoder):
+            with as_in_training(head, head.decoder), WholeGradient():
                 raw = head(features)  # with no labels, it adds no denoising queries
         else:
             _, raw = head(features)
@@ -71,7 +72,7 @@ class QueryDetector(YoloDetector):
         boxes, logits = self._last_stage(network, inputs)
         return Decoded(boxes, logits.sigmoid())
 
-    def _most_ranked(self) -> int:
+    def _most_ranked(self, candidates: int) -> int:
         return self.model.head.num_queries
 
     def _in_picture(self, shapes: Tensor, scores: Tensor, labels: Tensor, layout: Layout, size: Size) -> Detections:
@@ -79,7 +80,7 @@ class QueryDetector(YoloDetector):
 
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
         boxes, logits = self._last_stage(self.fast, self._fed(inputs))
-        return [Candidates(self._reported(logits), lambda: boxes, fixed=False)]
+        return [Candidates(self._reported(logits), lambda: boxes, fixed=False, queries=True)]
 
     @cached_property
     def _criterion(self) -> nn.Module:

@@ -181,3 +181,46 @@ class SwinTransformerBlock(nn.Module):
 
     def forward(self, x):
         return self.tr(x)
+
+
+class Proto(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.cv1 = Conv(width, 2)
+
+    def forward(self, x):
+        return self.cv1(x)
+
+
+class Grouped(nn.Module):
+    """Like EMA attention, it views groups of channels as images. Channels-last allows that only in a batch of one."""
+
+    def forward(self, x):
+        groups = x.view(len(x) * 4, -1, *x.shape[2:])
+        return (groups * groups.mean((1, 2, 3), keepdim=True).sigmoid()).reshape(x.shape)
+
+
+class Strided(nn.Module):
+    """Like a compiled operator, it takes its input's memory to be contiguous, and is silently wrong otherwise."""
+
+    def forward(self, x):
+        _, channels, height, width = x.shape
+        return x.clone().as_strided(x.shape, (channels * height * width, height * width, width, 1))
+
+
+class Tapped(Conv):
+    """It also reads its convolution's output before BatchNorm, which folding changes."""
+
+    def forward(self, x):
+        raw = self.conv(x)
+        return self.act(self.bn(raw)) + raw
+
+
+class AutoShape(nn.Module):
+    """torch.hub's wrapper, with its settings."""
+
+    conf, iou, agnostic, multi_label, classes, max_det = 0.25, 0.45, False, False, None, 1000
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
