@@ -146,6 +146,14 @@ def test_a_moved_run_and_a_condition_on_its_own_still_draw(finished, tmp_path):
     assert load_run(moved.folder).draw(row=1) == finished.draw(row=1) != finished.draw(row=0)
 
 
+def test_a_victim_that_has_its_own_worst_image_is_drawn_on_it(finished, tmp_path):
+    report = load_run(shutil.copytree(finished.folder, tmp_path / "run"))
+    (own := report.folder / report["results"][1]["files"] / "images").mkdir()
+    Image.fromarray(255 - PICTURE).save(own / "two.cells.png")
+    assert np.array_equal(report.draw(row=1, conf=1), 255 - PICTURE)
+    assert report.draw(row=0) == finished.draw(row=0)
+
+
 def test_rows_without_images_are_passed_over_or_refused(finished):
     report = copy.deepcopy(finished)
     report["results"][2]["files"] = report["results"][3]["files"] = None
