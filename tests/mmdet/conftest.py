@@ -1,7 +1,10 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 from detattack.data import coco, demo
 from detattack.data.detection_sets import load_detection_set
@@ -13,15 +16,28 @@ import detattack.hooks  # noqa: F401
 # isort: split
 from mmengine import Config, DefaultScope
 
+from benchmarks.mmdet_families import small_config, untrained
+
 PACK = {"type": "PackDetInputs", "meta_keys": ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")}
 LOAD, BOXES = {"type": "LoadImageFromFile"}, {"type": "LoadAnnotations", "with_bbox": True}
 RESIZE = {"type": "Resize", "scale": (320, 320), "keep_ratio": True}
+NOISE = np.random.default_rng(0).integers(256, size=(96, 128, 3), dtype=np.uint8)
+"""The picture on which `untrained` models are calibrated. They are near linear round it."""
+RETINANET = "retinanet/retinanet_r50_fpn_1x_coco"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def scope():
     with DefaultScope.overwrite_default_scope("mmdet"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def quick_logs(monkeypatch):
+    """mmengine takes seconds to describe the machine, and to lay out each config that it writes."""
+    monkeypatch.setattr("mmengine.runner.runner.collect_env", dict)
+    monkeypatch.setattr("yapf.yapflib.yapf_api.FormatCode", lambda text, **options: (text, False))
+    monkeypatch.setattr("mmengine.config.config.FormatCode", lambda text, **options: (text, False), raising=False)
 
 
 def as_json(data, folder, limit):
@@ -69,3 +85,27 @@ def cascade(shared):
         "model": shared / "weights/cascade-rcnn_visdrone.pth",
         "config": shared / "weights/cascade-rcnn_visdrone.py",
     }
+
+
+def live(name, pipeline=None):
+    """A small untrained model of a stock config, which carries its config."""
+    config = small_config(name)
+    model = untrained(config, NOISE)
+    if pipeline:
+        config.test_dataloader.dataset.pipeline = pipeline
+    return model
+
+
+def saved(model, folder):
+    """The options that name a live model's checkpoint and config."""
+    model.cfg.dump(folder / "model.py")
+    torch.save({"state_dict": model.state_dict(), "meta": {"dataset_meta": model.dataset_meta}}, folder / "model.pth")
+    return {"model": folder / "model.pth", "config": folder / "model.py"}
+
+
+def noise_set(folder):
+    """The COCO file of a data set whose one image is `NOISE`."""
+    Image.fromarray(NOISE).save(folder / "noise.png")
+    image = {"id": 1, "file_name": "noise.png", "height": 96, "width": 128}
+    (folder / "noise.json").write_text(json.dumps({"images": [image], "annotations": [], "categories": []}))
+    return folder / "noise.json"

@@ -1,21 +1,20 @@
-"""mmengine's checkpoints and configs on a current stack. Importing this module mends only what is broken there."""
+"""Reading mmengine's checkpoints without running code from them, and loading every weight."""
 
 import re
-from importlib.util import find_spec
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-import torch
+from mmengine.logging import HistoryBuffer
 from torch import nn
 
 from detattack.core import pickles
-from detattack.detection.adapters.mmdet import compat  # noqa: F401  (before anything imports mmdet)
-from detattack.errors import InputError, first_line, some
+from detattack.errors import InputError, some
 
-# isort: split
-import mmengine.config.config
-from mmengine.logging import HistoryBuffer
-from mmengine.runner import CheckpointLoader
+_PARALLEL_PREFIX = re.compile(r"^(module(\.|$))+")
+"""What each data-parallel wrapper puts before the names."""
+_NOT_WEIGHTS = re.compile(r"^(ema_|data_preprocessor\.)|num_batches_tracked$")
+"""A checkpoint may have or lack these. mmdet 2 kept the weights that are not averaged under `ema_`."""
 
 
 def _revived(value: Any) -> Any:
@@ -32,40 +31,40 @@ def _revived(value: Any) -> Any:
 
 
 def load_from_local(filename: str | Path, map_location: Any = None) -> dict[str, Any]:
-    """A local checkpoint, on the CPU. The `getattr` that mmengine's files name is never called."""
+    """A local checkpoint, on the CPU. The `getattr` that mmengine's files name is never called.
+
+    Args:
+        filename: its path.
+        map_location: not used; mmengine passes it to every reader.
+    """
     content = _revived(pickles.load(Path(filename).expanduser()))
     if not isinstance(content, dict):
         raise InputError(f"{filename}: not an mmengine checkpoint")
     return content
 
 
+def _unwrapped(entries: dict[str, Any]) -> Any:
+    return OrderedDict((_PARALLEL_PREFIX.sub("", str(key)), value) for key, value in entries.items())
+
+
 def load_weights(model: nn.Module, checkpoint: dict[str, Any], label: object) -> None:
-    """Every weight must load. mmengine only logs a misfit, and would leave random weights to be attacked."""
+    """Load every weight. mmengine only logs a misfit, and would leave random weights to be attacked.
+
+    Args:
+        model: built from the config.
+        checkpoint: mmengine's, or a bare state dict. Where EMA was used, `state_dict` holds the averaged weights.
+        label: what an error calls the checkpoint.
+    """
     stored = checkpoint.get("state_dict", checkpoint)
-    state: Any = type(stored)((re.sub(r"^module\.", "", str(key)), value) for key, value in stored.items())
-    if hasattr(stored, "_metadata"):
-        state._metadata = stored._metadata
+    if not isinstance(stored, dict):
+        raise InputError(f"{label}: its `state_dict` is not a mapping of names to weights")
+    state = _unwrapped(stored)
+    state._metadata = _unwrapped(getattr(stored, "_metadata", {}))
     try:
         missing, unexpected = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
-        raise InputError(
-            f"{label}: does not fit the config ({first_line(RuntimeError(str(error).partition(chr(10))[2]))})"
-        ) from error
+        first_misfit = str(error).splitlines()[:2][-1].strip()  # after torch's heading
+        raise InputError(f"{label}: does not fit the config ({first_misfit})") from error
     for problem, keys in (("lacks", missing), ("has no place in the model for", unexpected)):
-        if keys := [key for key in keys if not re.search(r"^(ema_|data_preprocessor\.)|num_batches_tracked$", key)]:
+        if keys := [key for key in keys if not _NOT_WEIGHTS.search(key)]:
             raise InputError(f"{label}: does not fit the config: it {problem} {some(keys, 3)}")
-
-
-def _package_folder(package: str) -> str:
-    spec = find_spec(package)
-    if spec is None or spec.origin is None:
-        raise InputError(f"the config's base needs the package {package}, which is not installed")
-    return str(Path(spec.origin).parent)
-
-
-if torch.torch_version.TorchVersion(torch.__version__) >= "2.6":  # whose torch.load refuses mmengine's own files
-    CheckpointLoader.register_scheme("", load_from_local, force=True)
-
-if find_spec("pkg_resources") is None:  # which `mmdet::` bases go through
-    mmengine.config.config.get_installed_path = _package_folder
-    mmengine.config.config.is_installed = lambda package: find_spec(package) is not None

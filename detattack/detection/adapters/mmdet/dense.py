@@ -1,71 +1,57 @@
-"""mmdetection's one-stage detectors: RetinaNet, FCOS, YOLOX, RTMDet, and heads that decode as they do."""
+"""mmdetection's one-stage detectors, whose head scores every position of the feature maps."""
 
-from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import torch
+from mmdet.models.dense_heads import SSDHead
+from mmdet.models.detectors import SingleStageDetector
+from mmdet.structures import DetDataSample
 from torch import Tensor
 
-from detattack.core.modules import borrowed, probe_image
-from detattack.detection.adapters.base import Candidates, Layout, joint_logit, one_against_rest
-from detattack.detection.adapters.mmdet.base import MMDetector, flattened
-from detattack.errors import InputError
-
-# isort: split
-from mmdet.models.dense_heads import YOLOXHead
-from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
-from mmdet.structures import DetDataSample
+from detattack.detection.adapters.base import Candidates, Layout
+from detattack.detection.adapters.mmdet import compat
+from detattack.detection.adapters.mmdet.base import MMDetector, defined_by, unsupported
+from detattack.detection.adapters.mmdet.dense_heads import DECODERS
 
 
-def dense_candidates(head: Any, outputs: Sequence[Sequence[Tensor]], *, proposals: bool = False) -> Candidates:
-    """From a dense head's class maps, box maps and, where it has them, objectness or centre-ness maps."""
-    logits, offsets = flattened(outputs[0], head.cls_out_channels), flattened(outputs[1], 4)
-    if not getattr(head, "use_sigmoid_cls", True):
-        logits = one_against_rest(logits)
-    objectness = logits[..., 0] if proposals else None
-    if len(outputs) > 2:
-        factor = flattened(outputs[2], 1)
-        logits, objectness = joint_logit(factor, logits), factor[..., 0]
-
-    def locate() -> Tensor:
-        sizes, device = [level.shape[2:] for level in outputs[0]], logits.device
-        if isinstance(head, YOLOXHead):
-            priors = torch.cat(head.prior_generator.grid_priors(sizes, device=device, with_stride=True))
-            return head._bbox_decode(priors, offsets)
-        priors = torch.cat(head.prior_generator.grid_priors(sizes, device=device))
-        return torch.stack([head.bbox_coder.decode(priors, image) for image in offsets])
-
-    return Candidates(logits, locate, objectness, proposals=proposals, offsets=offsets)
+def _decoding(head: Any) -> str:
+    return defined_by(head, "predict_by_feat", "_predict_by_feat_single")
 
 
 class DenseDetector(MMDetector):
-    def _check(self, model: Any) -> int:
-        head: Any = getattr(model, "bbox_head", None)
-        usual = all(
-            getattr(type(head), method, None) is getattr(BaseDenseHead, method)
-            for method in ("predict_by_feat", "_predict_by_feat_single")
-        )
-        if not usual and not isinstance(head, YOLOXHead):
-            raise InputError(
-                f"{type(model).__name__} with {type(head).__name__} is not supported: the head must decode its boxes "
-                "as RetinaNet, FCOS, YOLOX or RTMDet do"
-            )
-        with borrowed(model):
-            has_objectness = len(self._probe(model, probe_image(3, 128, 128, self.device))) > 2
-        if not has_objectness:
-            self.loss_parts = ("box", "class")
-        return head.num_classes
+    """A detector with one of the heads in `DECODERS`, or a head that inherits its decoding from one."""
 
-    def _dense_head(self, model: Any) -> Any:
-        return model.bbox_head
+    @classmethod
+    def class_count(cls, model: Any) -> int:
+        if _decoding(model.bbox_head) == "RPNHead":
+            raise unsupported(model, None, "it only proposes regions, and has no classes")
+        if _decoding(model.bbox_head) not in DECODERS:
+            raise unsupported(model, model.bbox_head, "the head decodes its boxes in a way of its own")
+        return model.bbox_head.num_classes
+
+    def _drop_masks(self) -> None:
+        if getattr(self.model, "mask_head", None) is not None:
+            self.model.mask_head, self.model.predict = None, MethodType(SingleStageDetector.predict, self.model)
+
+    def _probe(self, model: Any, images: Tensor) -> Any:
+        features = model.extract_feat(images)
+        if features[0].dtype == torch.float32:  # a copy that may predict: CenterNet's decoding refuses channels-last
+            with torch.no_grad():
+                sample = self._sample(images.shape[2:])
+                sample.set_metainfo({"border": (0, 0, 0, 0)})
+                model.bbox_head.predict(features, [sample])
+        return model.bbox_head(features)
 
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
-        return [dense_candidates(self.fast.bbox_head, self.fast.bbox_head(self._pyramid(inputs)))]
+        head, size = self.fast.bbox_head, self._sample(layout.padded).batch_input_shape
+        return [DECODERS[_decoding(head)](head, head(self._pyramid(inputs)), size)]
 
     def _image_losses(self, features: tuple[Tensor, ...], sample: DetDataSample) -> dict[str, Any]:
         head = self.model.bbox_head
-        head.training = True  # the head alone: FCOS scales its boxes differently for the loss
-        try:
+        if isinstance(head, SSDHead) and not len(sample.gt_instances):
+            # SSD trains on three background anchors for each object, so without objects its loss would be zero.
+            logits = torch.cat([level.movedim(1, -1).reshape(-1, head.cls_out_channels) for level in head(features)[0]])
+            return {"loss_cls": -logits.log_softmax(1)[:, -1]}
+        with compat.setting(head, training=True):  # the head alone: FCOS and others return other maps for the loss
             return head.loss(features, [sample])
-        finally:
-            head.training = False

@@ -1,102 +1,124 @@
 """Loading an mmdetection model, from a config and checkpoint or a live object."""
 
-import copy
-import zlib
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
+import mmcv.ops
 import torch
+from mmdet.models import detectors
+from mmdet.models.roi_heads import SparseRoIHead
+from mmdet.utils import register_all_modules
+from mmengine import DefaultScope
+from mmengine.model import revert_sync_batchnorm
 
 from detattack.core.modules import frozen_copy
 from detattack.detection.adapters import trident_fpn  # noqa: F401  (registers the neck)
-from detattack.detection.adapters.mmdet import checkpoints
-from detattack.detection.adapters.mmdet.base import MMDetector
+from detattack.detection.adapters.mmdet import checkpoints, configs
+from detattack.detection.adapters.mmdet.base import MMDetector, unsupported
 from detattack.detection.adapters.mmdet.dense import DenseDetector
+from detattack.detection.adapters.mmdet.queries import SparseDetector, TransformerDetector
 from detattack.detection.adapters.mmdet.two_stage import TwoStageDetector
-from detattack.errors import InputError, first_line
+from detattack.errors import InputError
 from detattack.settings import Model
 
-# isort: split
-from mmdet.registry import MODELS, TRANSFORMS
-from mmdet.utils import register_all_modules
-from mmengine import Config, DefaultScope
-from mmengine.dataset import Compose
-from mmengine.model import revert_sync_batchnorm
+
+def adapter_for(model: Any) -> type[MMDetector]:
+    """The adapter for a model's kind of head. A model that is no detector of boxes is refused.
+
+    Args:
+        model: an mmdet model.
+    """
+    configs.refuse_by_parts(type(model).__name__, dir(model))
+    if not hasattr(model, "panoptic_fusion_head"):
+        if (roi_head := getattr(model, "roi_head", None)) is not None:
+            return SparseDetector if isinstance(roi_head, SparseRoIHead) else TwoStageDetector
+        if getattr(model, "bbox_head", None) is not None:
+            return TransformerDetector if hasattr(model, "forward_transformer") else DenseDetector
+    raise unsupported(model, None, "it has no box head whose output is its prediction")
 
 
-def adapt(model: Any, names: list[str], pipeline: Any, settings: Model, *, shared: bool = False) -> MMDetector:
-    kind = TwoStageDetector if hasattr(model, "roi_head") else DenseDetector
-    return kind(model, names, pipeline, settings, shared=shared)
+def private_copy(model: Any, device: torch.device) -> Any:
+    """A frozen copy of the network that makes a model's predictions.
+
+    Args:
+        model: an mmdet model. It is left as it is.
+        device: where the copy goes.
+    """
+    own = frozen_copy(model, device)
+    if isinstance(own, detectors.SemiBaseDetector):
+        preprocessor = getattr(own.data_preprocessor, "data_preprocessor", own.data_preprocessor)
+        own = getattr(own, own.semi_test_cfg.get("predict_on", "teacher"))
+        own.data_preprocessor = preprocessor
+    # torch's own SyncBatchNorm is an ordinary one in evaluation mode, and can be folded. mmcv's needs a GPU.
+    if any(isinstance(module, mmcv.ops.SyncBatchNorm) for module in own.modules()):
+        own = revert_sync_batchnorm(own).eval()
+    return own
 
 
-def read_config(path: Path) -> Config:
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    try:
-        config = Config.fromfile(path)
-    except Exception as error:  # a config is a program, and can raise anything
-        raise InputError(f"{path}: not a readable mmdet config ({first_line(error)})") from error
-    if "model" not in config:
-        raise InputError(f"{path}: not an mmdet config: it has no `model`")
-    return config
+def class_names(count: int, stated: Sequence[Any], usual: Any = None) -> list[str]:
+    """A name for each of a model's classes.
+
+    Args:
+        count: how many it has.
+        stated: the lists of classes that the user gave, the most trusted first. Each may be None.
+        usual: those of the data set's type, which are only used if no list was given.
+    """
+    given = [[names] if isinstance(names, str) else list(names) for names in stated if names]
+    for names in given or [list(usual or ())]:
+        if len(names) == count:
+            return names
+    # A head that was trained on fewer classes than it has, with `num_classes` left at COCO's 80.
+    if fewer := [names for names in given if len(names) < count]:
+        return fewer[0] + [f"unused-{label}" for label in range(len(fewer[0]), count)]
+    if given:
+        raise InputError(f"the model has {count} classes, but its data set names {len(given[0])}")
+    raise InputError(f"nothing names the model's {count} classes; set `metainfo` on the config's test dataset")
 
 
-def _test_dataset(config: Config) -> Any:
-    dataset = (config.get("test_dataloader") or config.get("val_dataloader") or {}).get("dataset", {})
-    while "dataset" in dataset or "datasets" in dataset:
-        dataset = dataset.get("dataset") or dataset["datasets"][0]
-    return dataset
-
-
-def _pipeline(config: Config) -> Compose:
-    """The config's test pipeline, for an array in place of a file."""
-    steps = copy.deepcopy(_test_dataset(config).get("pipeline") or config.get("test_pipeline"))
-    if not steps:
-        raise InputError("the config has no test pipeline")
-    steps = [{**steps[0], "type": "LoadImageFromNDArray"}, *steps[1:]]
-    for step in steps:
-        step.pop("meta_keys", None)  # the defaults hold all that prediction reads, and do not ask for annotations
-    return Compose([TRANSFORMS.build(step) for step in steps if "Annotations" not in str(step["type"])])
-
-
-def _test_settings(model: Any, settings: Model) -> dict[str, Any]:
+def _test_settings(detector: MMDetector, settings: Model) -> dict[str, Any]:
     """Put the user's settings in the model's, and return those that are then in force."""
-    own = (model.roi_head if hasattr(model, "roi_head") else model.bbox_head).test_cfg
+    own = detector.final_head.test_cfg
+    if own is None:
+        raise InputError("the config's model has no `test_cfg`, without which mmdet cannot predict")
     if settings.max_det:
-        own["max_per_img"] = settings.max_det
+        own["max_per_img"] = min(settings.max_det, detector.most_detections or settings.max_det)
+        if "topk" in own:  # CenterNet's
+            own["topk"] = settings.max_det
+    nms, key = (own, "iou_thr") if "iou_thr" in own else (own.get("nms") or {}, "iou_threshold")  # the first: YOLACT's
     if settings.iou is not None:
-        own["nms"]["iou_threshold"] = settings.iou
-    iou, most = own.get("nms", {}).get("iou_threshold"), own.get("max_per_img")
-    return {"iou": iou, "max_det": most, "score_thr": own.get("score_thr")}
+        if not nms:
+            raise InputError(f"--iou has no effect on {type(detector.model).__name__}, which has no NMS")
+        nms[key] = settings.iou
+    return {"iou": nms.get(key), "max_det": own.get("max_per_img"), "score_thr": own.get("score_thr")}
 
 
 def load(settings: Model, device: torch.device) -> MMDetector:
-    source, config_path = settings.source, Path(settings.config) if settings.config else None
+    """The adapter for an mmdet model.
+
+    Args:
+        settings: its `source` is a checkpoint, which needs a `config`, or a live model, which may carry one as `cfg`.
+        device: where it runs.
+    """
+    source, path = settings.source, configs.located(settings.config) if settings.config else None
     register_all_modules(init_default_scope=False)
-    live = isinstance(source, torch.nn.Module)
-    config = read_config(config_path) if config_path else getattr(source, "cfg", None)
-    if config is None:
-        raise InputError("a live mmdet model needs its config: set `model.cfg`, as init_detector does, or pass config=")
-    with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmdet")):
-        if live:
-            model, meta = source, getattr(source, "dataset_meta", None)
-        else:
-            checkpoint = checkpoints.load_from_local(source)
-            try:
-                with torch.random.fork_rng(devices=[]):
-                    model = MODELS.build(config.model)
-            except (AssertionError, KeyError, TypeError, ValueError) as error:
-                raise InputError(f"{config_path}: its model cannot be built ({first_line(error)})") from error
-            checkpoints.load_weights(model, checkpoint, source)
-            about = checkpoint.get("meta", {})
-            meta = about.get("dataset_meta") or about
-        meta = {key.lower(): value for key, value in (meta or {}).items()}
-        names = meta.get("classes") or _test_dataset(config).get("metainfo", {}).get("classes")
-        if not names:
-            raise InputError("neither the model nor its config names the classes; set `metainfo` on the test dataset")
-        own = frozen_copy(model, device)
-        own = revert_sync_batchnorm(own).eval()
-        detector = adapt(own, [names] if isinstance(names, str) else list(names), _pipeline(config), settings)
-    described = repr((config.get("model"), _test_dataset(config).get("pipeline"), config.get("test_pipeline")))
-    detector.settings = _test_settings(detector.model, settings) | {"config_crc": zlib.crc32(described.encode())}
+    with configs.finding_custom_imports(path):
+        config = configs.read(path) if path else getattr(source, "cfg", None)
+        if config is None:
+            raise InputError(
+                "a live mmdet model needs its config: set `model.cfg`, as init_detector does, or pass config="
+            )
+        with DefaultScope.overwrite_default_scope(config.get("default_scope") or "mmdet"):
+            if isinstance(source, torch.nn.Module):
+                model, meta = source, getattr(source, "dataset_meta", None)
+            else:
+                checkpoint, model = checkpoints.load_from_local(source), configs.build_model(config)
+                checkpoints.load_weights(model, checkpoint, source)
+                about = checkpoint.get("meta") or {}
+                meta = about.get("dataset_meta") or about  # mmdet 2 kept `CLASSES` at the top
+            own = private_copy(model, device)
+            kind, saved = adapter_for(own), {key.lower(): value for key, value in (meta or {}).items()}.get("classes")
+            stated = saved, configs.stated_classes(config)
+            names = class_names(kind.class_count(own), stated, configs.usual_classes(config))
+            detector = kind(own, names, configs.build_pipeline(config), settings.precision)
+    detector.settings = _test_settings(detector, settings) | {"config_crc": configs.checksum(config)}
     return detector

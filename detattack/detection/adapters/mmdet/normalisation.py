@@ -1,8 +1,10 @@
 """A `Normalize` step in an mmdet pipeline, which acts before the model's data preprocessor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mmcv.transforms import Normalize
 from torch import Tensor
 
 
@@ -21,19 +23,31 @@ class PipelineScale:
     rgb: bool = False
 
     @classmethod
-    def of(cls, pipeline: Any) -> "PipelineScale":
-        """From a `Compose`, or None."""
-        steps = [step for step in getattr(pipeline, "transforms", ()) if type(step).__name__ == "Normalize"]
+    def of(cls, transforms: Sequence[Any]) -> "PipelineScale":
+        """The scale after some steps of a pipeline.
+
+        Args:
+            transforms: the steps, built.
+        """
+        steps = [step for step in transforms if isinstance(step, Normalize)]
         return cls(tuple(steps[0].mean.tolist()), tuple(steps[0].std.tolist()), steps[0].to_rgb) if steps else cls()
 
     def to_levels(self, outputs: Tensor) -> Tensor:
-        """RGB grey levels, from the pipeline's (..., channel, height, width) `outputs`."""
+        """RGB grey levels.
+
+        Args:
+            outputs: the pipeline's, as (..., channel, height, width).
+        """
         outputs = outputs.float()
         levels = outputs * outputs.new_tensor(self.std)[:, None, None] + outputs.new_tensor(self.mean)[:, None, None]
         return levels if self.rgb else levels.flip(-3)
 
     def from_levels(self, levels: Tensor) -> Tensor:
-        """The reverse of `to_levels`."""
+        """The reverse of `to_levels`.
+
+        Args:
+            levels: (..., channel, height, width) RGB grey levels.
+        """
         ordered = levels if self.rgb else levels.flip(-3)
         if self == PipelineScale():
             return ordered

@@ -12,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_MORE_THAN_ANY_SAMPLES = 4096
+"""Makes one number of a bin's samples down and across."""
+
 
 def _taps(start: Tensor, end: Tensor, length: Tensor, bins: int, samples: int) -> tuple[Tensor, Tensor]:
     """Along one axis: (roi, bin, tap) cell numbers, and their weights."""
@@ -36,7 +39,7 @@ def _aligned(table: Tensor, shapes: Tensor, extractor: Any, rois: Tensor) -> tup
     if layer.sampling_ratio > 0:
         samples.fill_(layer.sampling_ratio)
     # Boxes with the same number of samples are laid out together; one look-up then serves them all.
-    kinds = samples[:, 0] * 4096 + samples[:, 1]
+    kinds = samples[:, 0] * _MORE_THAN_ANY_SAMPLES + samples[:, 1]
     groups = [(kinds == kind).nonzero()[:, 0] for kind in kinds.unique()]
     cells, weights, sizes = [], [], []
     for group in groups:
@@ -56,6 +59,9 @@ def pool(features: Sequence[Tensor]) -> Callable[[Any, Tensor], tuple[Tensor, Te
     """A function that gives `extractor(features, rois)` in an order of its own, and the index that undoes that order.
 
     Reordering is far cheaper after the box head than before it.
+
+    Args:
+        features: the pyramid, the finest level first.
     """
 
     @cache

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from mmengine import dist
+
 from detattack.analysis.detection import DetectionScorer
 from detattack.analysis.worst_case import Analysis
 from detattack.core.attack import Plan
@@ -40,8 +42,7 @@ class Entry:
     seconds: float
 
 
-def free_folder(out: Path, *, numbered: bool) -> tuple[Path, str]:
-    """A folder that holds nothing, and a token for this use of it. With `numbered`, a used `out` gets a number."""
+def _free_folder(out: Path, numbered: bool) -> Path:
     candidate, number = out, 1
     while candidate.exists() and (not candidate.is_dir() or any(candidate.iterdir())):
         if not numbered:
@@ -49,19 +50,32 @@ def free_folder(out: Path, *, numbered: bool) -> tuple[Path, str]:
                 f"AttackHook: out={out} is not empty, and the hook overwrites nothing; choose a new folder"
             )
         candidate = out.with_name(f"{out.name}-{(number := number + 1)}")
-    return candidate, uuid.uuid4().hex
+    return candidate
 
 
 class HookOutput:
-    """One evaluation's folder at `root`, as the process `rank` writes it. `token` keeps any other use out of it."""
+    """One evaluation's folder. Every rank makes one at the same time, and saves its own images.
 
-    def __init__(self, root: Path, token: str, rank: int) -> None:
-        self.folder = RunFolder(root, {"format": FORMAT, "settings": {"hook": token}}, rank)
+    Args:
+        out: a folder that holds nothing.
+        numbered: whether a folder that is in use gets a number, and is not refused.
+    """
+
+    def __init__(self, out: Path, *, numbered: bool) -> None:
+        # No rank writes before all have looked. The token keeps any command from taking this for a run to resume.
+        (root, token), *_ = dist.all_gather_object((_free_folder(out, numbered), uuid.uuid4().hex))
+        self.folder = RunFolder(root, {"format": FORMAT, "settings": {"hook": token}}, dist.get_rank())
         self.folder.state.mkdir(parents=True, exist_ok=True)
         self._started = time.perf_counter()
 
     def save(self, name: str, clean: Picture, attacked: Picture) -> Record:
-        """Write one image before and after the attack, and return the distances between the two."""
+        """Write one image before and after the attack, and return the distances between the two.
+
+        Args:
+            name: the image's.
+            clean: the picture before.
+            attacked: the picture after.
+        """
         self.folder.write(f"clean/{name}.png", encode(clean))
         self.folder.write(image_path(PurePosixPath(), name), encode(attacked))
         return distances(clean, attacked)
