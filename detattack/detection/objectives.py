@@ -1,6 +1,7 @@
 """Our objectives. They aim at the metric and read raw candidates, so they serve every detector alike.
 
-The constants were chosen on VisDrone training images. Margins and offsets are in logits.
+The constants were chosen on VisDrone training images, and those for queries on DETR and COCO. Margins
+and offsets are in logits.
 """
 
 from collections.abc import Callable, Sequence
@@ -53,6 +54,8 @@ _CERTAIN_SCORE = 0.1
 """A clean detection with this score or more is taken for a real object, on which no false score is raised."""
 _OTHER_CLASS_DISCOUNT = 3
 """A detection may have the wrong class, so its other classes are lowered too, but count for this much less."""
+_QUERY_OTHER_CLASS_DISCOUNT = 20
+"""A query changes its class far more readily than it lets go of its object, so its other classes are left free."""
 _OVERLAP_SHARPNESS = 16
 _OUTRANKED_LOGIT = -3
 """A score of 0.05, under which a true detection hardly adds to AP."""
@@ -228,7 +231,7 @@ def untargeted(surrogate: Surrogate) -> Objective:
         placed = surrogate.placed(view, objects)
         nearest, falseness = zip(*surrogate.matched("lowered", head, view, partial(match, head, placed)))
         near = _Neighbourhoods.gather(head, placed, nearest)
-        discounted = near.logits - _OTHER_CLASS_DISCOUNT * ~near.own
+        discounted = near.logits - (_QUERY_OTHER_CLASS_DISCOUNT if head.queries else _OTHER_CLASS_DISCOUNT) * ~near.own
         on_box = F.logsigmoid(_OVERLAP_SHARPNESS * (near.overlap - _SAFE_IOU))
         best = (discounted + on_box[..., None]).flatten(1).logsumexp(1)
         pressure = torch.cat([weights[i] for i in view.index]) * F.softplus(best - _OUTRANKED_LOGIT)
