@@ -46,13 +46,15 @@ def load(settings: Model, device: torch.device) -> Detector:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide transformers' table of unused and missing weights. The missing ones are an error here."""
+    """Hide transformers' loading bar, and its table of weights that are missing, which are an error here."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     try:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
 
 
 def _stored(name: str) -> Any:
@@ -78,6 +80,8 @@ def _stored(name: str) -> Any:
 def _require_known_type(config: Any) -> None:
     if config.model_type not in MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES:
         raise InputError(f"its type is {config.model_type}, which AutoModelForObjectDetection does not load")
+    if config.model_type.startswith("pp_"):  # PaddleOCR's text and layout models, whose outputs are of other kinds
+        raise InputError(f"its type, {config.model_type}, is not supported; use wrap_module or wrap_predictor")
 
 
 def _require_detector(model: Any) -> None:
