@@ -6,13 +6,13 @@ OLD := .venv-compiled-mmcv
 .PHONY: demo test install test-compiled-mmcv
 
 demo: $(VENV)/.base
-	$(BIN)/detattack demo
+	$(BIN)/detattack demo --audit
 
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 install: $(VENV)/.all
 

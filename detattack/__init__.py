@@ -7,13 +7,14 @@ from detattack.errors import GateFailed, InputError
 from detattack.settings import Model
 
 if TYPE_CHECKING:
-    from detattack.api import attack_classifier, attack_detector, demo, evaluate, train_classifier
+    from detattack.api import attack_classifier, attack_detector, audit, demo, evaluate, train_classifier
     from detattack.attacker import Attacker
     from detattack.classification.classifier import Classifier, Preprocessing
     from detattack.core.boxes import Detections
     from detattack.detection.adapters.base import Candidates, Detector, Layout, Predictor
     from detattack.detection.adapters.contract import check_detector
     from detattack.detection.adapters.wrapped import wrap_module, wrap_predictor
+    from detattack.reports.result import Report
     from detattack.reports.stored import load_run
 
 __version__ = "0.1.0"
@@ -29,8 +30,10 @@ __all__ = [
     "Model",
     "Predictor",
     "Preprocessing",
+    "Report",
     "attack_classifier",
     "attack_detector",
+    "audit",
     "check_detector",
     "demo",
     "evaluate",
@@ -41,13 +44,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("attack_classifier", "attack_detector", "demo", "evaluate", "train_classifier"),
+    "api": ("attack_classifier", "attack_detector", "audit", "demo", "evaluate", "train_classifier"),
     "attacker": ("Attacker",),
     "classification.classifier": ("Classifier", "Preprocessing"),
     "core.boxes": ("Detections",),
     "detection.adapters.base": ("Candidates", "Detector", "Layout", "Predictor"),
     "detection.adapters.contract": ("check_detector",),
     "detection.adapters.wrapped": ("wrap_module", "wrap_predictor"),
+    "reports.result": ("Report",),
     "reports.stored": ("load_run",),
 }
 

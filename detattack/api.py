@@ -25,19 +25,20 @@ from detattack.detection.adapters import family
 from detattack.detection.attacks import DEFAULT as DEFAULT_FOR_DETECTORS
 from detattack.errors import GateFailed, InputError
 from detattack.options import Options, documented
+from detattack.reports.audit import AuditWriter, ImagesGone
 from detattack.reports.gate import gate
 from detattack.reports.report import About, ReportWriter
+from detattack.reports.result import Report
 from detattack.reports.stored import load_run
 from detattack.runs.classification_task import ClassificationTask, read_chips
 from detattack.runs.condition import SAVED, slug
 from detattack.runs.detection_task import DetectionTask
 from detattack.runs.folder import write_atomically
+from detattack.runs.ladder import AuditPlanner
 from detattack.runs.ranks import Ranks
 from detattack.runs.run import run
 from detattack.runtime import choose_device, cpu_threads
 from detattack.settings import Model
-
-Report = dict[str, Any]
 
 _DEMO_SCENES = 24
 _DEMO_NOTE = "The demo's scenes are synthetic and its detector is a toy: these figures say nothing about real models."
@@ -69,6 +70,16 @@ def evaluate(
     return execute("eval", Options.of("eval", {"model": model, "data": data, "images": images, **options}))
 
 
+@documented("audit")
+def audit(model: Any = None, data: str | Path | None = None, **options: Any) -> Report:
+    """Measure how robust each model is, where it is weak, and whether another is better. No setting is needed.
+
+    `model` is a detector or a classifier, in any form that their attacks take, or a list of them to compare. The result
+    is the content of report.json, whose `audit` block has the breaking points.
+    """
+    return execute("audit", Options.of("audit", {"model": model, "data": data, **options}))
+
+
 @documented("demo")
 def demo(**options: Any) -> Report:
     """Attack the embedded detector on generated scenes, with no network, and return the content of report.json."""
@@ -76,12 +87,12 @@ def demo(**options: Any) -> Report:
 
 
 @documented("train-cls")
-def train_classifier(data: str | Path | None = None, **options: Any) -> Report:
+def train_classifier(data: str | Path | None = None, **options: Any) -> dict[str, Any]:
     """Train an architecture of the zoo on chips. Returns `out`, `classes`, `held_out_accuracy` and `seconds`."""
     return execute("train-cls", Options.of("train-cls", {"data": data, **options}))
 
 
-def execute(command: str, options: Options) -> Report:
+def execute(command: str, options: Options) -> Any:
     """Carry out a command whose options are parsed already. The functions above and the command line both end here."""
     with cpu_threads(options.threads), torch.inference_mode(False):
         if command == "train-cls":
@@ -91,8 +102,12 @@ def execute(command: str, options: Options) -> Report:
             return _run(command, options)
         with tempfile.TemporaryDirectory(prefix="detattack-demo-") as folder:
             data = scenes.write_scenes(Path(folder), options.limit or _DEMO_SCENES)
-            attack = options.attack or ("vanishing",)
-            return _run(command, replace(options, model=(Model(str(scenes.DETECTOR)),), data=data, attack=attack))
+            options = replace(options, model=(Model(str(scenes.DETECTOR)),), data=data)
+            if not options.audit:
+                return _run("det", replace(options, attack=options.attack or ("vanishing",)), is_demo=True)
+            options = replace(options, audit=False)
+            options.refuse_others("audit")
+            return _run("audit", options, is_demo=True)
 
 
 def _is_classifier(model: Model) -> bool:
@@ -102,12 +117,12 @@ def _is_classifier(model: Model) -> bool:
     return isinstance(model.source, Classifier) or (isinstance(model.source, torch.nn.Module) and not family(model))
 
 
-def _run(command: str, options: Options) -> Report:
+def _run(command: str, options: Options, *, is_demo: bool = False) -> Report:
     started, ranks = time.perf_counter(), Ranks.from_environment()
     device, models = choose_device(options.device, ranks.local), resolving.built([*options.model, *options.victim])
-    chips = command == "cls" or (command == "eval" and _is_classifier(models[0]))
-    if command == "eval":
-        options.refuse_others("cls" if chips else "det", but=("images",))
+    chips = command == "cls" or (command in ("eval", "audit") and _is_classifier(models[0]))
+    if command in ("eval", "audit"):
+        options.refuse_others("cls" if chips else "det", but=("images", "min_breaking_point", "keep_all"))
     else:
         usual = DEFAULT_FOR_CLASSIFIERS if chips else DEFAULT_FOR_DETECTORS
         options = replace(options, attack=options.attack or (usual,))
@@ -128,28 +143,41 @@ def _run(command: str, options: Options) -> Report:
             for i in task.victims
         }
         used = {i: json.loads(json.dumps(dict(task.detectors[i].settings), default=str)) for i in task.victims}
-    task.notes += [_DEMO_NOTE] if command == "demo" else []
-    name = command if command == "demo" else slug("+".join(options.attack) or SAVED)
-    with run(task, ranks, name) as finished:
-        about = About(
-            image_names=[item.name for item in task.items],
-            picture=task.picture,
-            model_names=task.names,
-            settings=options.plain("det" if command == "demo" else command) | {"device": str(device)},
-            model_settings=used,
-            notes=task.notes,
-            started=started,
-            fail_under=options.fail_under,
-        )
-        if ranks.count == 1 or not (finished.folder.root / "report.json").exists():  # one rank writes it for all
-            ReportWriter(finished, Analysis(finished.ledger, scorers), about).write()
-        report = load_run(finished.folder.root)
-    if options.fail_under is not None and not (verdict := gate(report, options.fail_under))["passed"]:
+    task.notes += [_DEMO_NOTE] if is_demo else []
+    name = "demo" if is_demo else command if command == "audit" else slug("+".join(options.attack) or SAVED)
+    planner, writer = None, ReportWriter
+    if command == "audit":
+        task.settings = replace(task.settings, audit=True)
+        ladders = AuditPlanner(task, lambda model, *images: scorers[model].figure(*images), shared=ranks.count > 1)
+        planner, writer = ladders.conditions, AuditWriter
+    about = About(
+        image_names=[item.name for item in task.items],
+        picture=task.picture,
+        model_names=task.names,
+        settings=options.plain(command) | {"device": str(device)},
+        model_settings=used,
+        notes=task.notes,
+        started=started,
+        fail_under=options.fail_under,
+        min_breaking_point=options.min_breaking_point,
+    )
+
+    def finish(*, afresh: bool) -> Report:
+        with run(task, ranks, name, planner, afresh=afresh) as finished:
+            if ranks.count == 1 or not (finished.folder.root / "report.json").exists():  # one rank writes it for all
+                writer(finished, Analysis(finished.ledger, scorers), about).write()
+            return load_run(finished.folder.root)
+
+    try:
+        report = finish(afresh=False)
+    except ImagesGone:
+        report = finish(afresh=True)
+    if (verdict := gate(report, options.fail_under, options.min_breaking_point)) and not verdict["passed"]:
         raise GateFailed(verdict["reason"], report)
     return report
 
 
-def _train_classifier(options: Options) -> Report:
+def _train_classifier(options: Options) -> dict[str, Any]:
     options.require("data")
     out = options.out or Path(f"{options.arch}.pt")
     if out.exists():

@@ -57,13 +57,13 @@ def _parsed(name: str, parse: Parser, value: Any) -> Any:
 
 
 # Where an option applies. Besides the commands, there are `attacker`, AttackHook (`hook`) and `training`.
-_RUNS = "det cls eval"
+_RUNS = "det cls eval audit"
 _IN_MEMORY = "attacker hook training"
 _ATTACKS = f"det cls demo {_IN_MEMORY}"
 _DETECTOR_ATTACKS = f"det {_IN_MEMORY}"
-_DETECTORS = "det eval attacker"
+_DETECTORS = "det eval audit attacker"
 _MODELS = Several(_model, commas=False, is_one=_is_model_with_processor)
-_NORM = one_of("linf", "l2", spellings={"inf": "linf", "l_inf": "linf", "2": "l2", "2.0": "l2"})
+_NORM = one_of("linf", "l2", "rms", spellings={"inf": "linf", "l_inf": "linf", "2": "l2", "2.0": "l2"})
 _PRECISION = one_of(
     "auto",
     "float32",
@@ -96,14 +96,18 @@ class Options:
     split: str | None = _option(
         None, str, f"{_RUNS} train-cls", "the part of the data to use, such as val or test; for chips also all"
     )
-    image_root: Path | None = _option(None, path, "det eval", "where a COCO file's or data.yaml's image paths start")
+    image_root: Path | None = _option(
+        None, path, "det eval audit", "where a COCO file's or data.yaml's image paths start"
+    )
     images: Path | None = _option(None, path, "eval", "the images/ folder of a finished run")
     limit: int | None = _option(
         None, whole(1), f"{_RUNS} demo", "only the first N images by name; chips are taken from every class"
     )
     sample: int | None = _option(None, whole(1), _RUNS, "only N images, drawn by --seed")
-    per_class: int | None = _option(None, whole(1), "cls eval train-cls", "only N chips of each class, evenly spread")
-    every: int | None = _option(None, whole(1), "det eval", "every Nth frame of a video")
+    per_class: int | None = _option(
+        None, whole(1), "cls eval audit train-cls", "only N chips of each class, evenly spread"
+    )
+    every: int | None = _option(None, whole(1), "det eval audit", "every Nth frame of a video")
     full_scale: float | None = _option(
         None, parsers.positive, f"{_RUNS} train-cls", "the value that means white in 16-bit or float images"
     )
@@ -120,7 +124,7 @@ class Options:
     eps: tuple[float, ...] = _option(
         (), Several(fraction), _ATTACKS, "the budget as a fraction of full scale, 8/255 or 0.03; a,b runs both"
     )
-    norm: str = _option("linf", _NORM, _ATTACKS, "linf (default) or l2")
+    norm: str = _option("linf", _NORM, _ATTACKS, "linf (default), l2, or rms, which goes below one grey level")
     steps: int | None = _option(None, whole(1), _ATTACKS, "gradient steps (default 10; training steps for a generator)")
     step_size: float | None = _option(
         None, fraction, f"cls {_DETECTOR_ATTACKS}", "a constant step, in place of the attack's schedule"
@@ -153,6 +157,9 @@ class Options:
     pixels: int | None = _option(
         None, whole(1), f"cls {_DETECTOR_ATTACKS}", "the most pixels that a sparse attack may change (default 2%)"
     )
+    severity: tuple[int, ...] = _option(
+        (), Several(whole(1, 5)), f"cls audit {_DETECTOR_ATTACKS}", "of a corruption, 1 to 5 (default 3); a,b runs both"
+    )
     fit_data: Path | None = _option(
         None, path, "det cls", "other images, to fit a generator or universal perturbation on"
     )
@@ -160,11 +167,11 @@ class Options:
         (),
         Several(lambda value: value),
         f"{_RUNS} {_IN_MEMORY}",
-        "see `detattack list`; chain with +; or your own as FILE.py:NAME, which is run",
+        "see `detattack list`; jpeg:50 has a setting; chain with +; or your own as FILE.py:NAME, which is run",
     )
 
     conf: float = _option(
-        USUAL_CONFIDENCE, share, f"eval {_DETECTOR_ATTACKS}", "the confidence for targets and ASR (default 0.25)"
+        USUAL_CONFIDENCE, share, f"eval audit {_DETECTOR_ATTACKS}", "the confidence for targets and ASR (default 0.25)"
     )
     imgsz: int | None = _option(
         None,
@@ -189,21 +196,28 @@ class Options:
     )
     tile_overlap: float | None = _option(None, share, _DETECTORS, "the share by which tiles overlap (default 0.2)")
     protocol: str = _option(
-        "coco", one_of("coco", "visdrone"), "det eval", "how AP is computed: coco (default) or visdrone"
+        "coco", one_of("coco", "visdrone"), "det eval audit", "how AP is computed: coco (default) or visdrone"
     )
     fail_under: float | None = _option(
         None, share, _RUNS, "fail (status 1, or GateFailed) if an attacked AP50 or accuracy is below this"
+    )
+    min_breaking_point: float | None = _option(
+        None, share, "audit", "fail likewise if a model's breaking point is below this RMS, such as 0.2/255"
+    )
+    audit: bool = _option(False, switch, "demo", "audit the detector, in the place of one attack")
+    keep_all: bool = _option(
+        False, switch, "audit", "keep every attacked image, not only those round the breaking point"
     )
 
     arch: str = _option("aconvnet", parsers.lower_case, "train-cls", "see `detattack list` (default aconvnet)")
     epochs: int | None = _option(None, whole(1), "train-cls", "default 25 to 100, by architecture")
 
-    seed: int = _option(0, whole(0), f"{_ATTACKS} eval train-cls", "decides every random draw (default 0)")
+    seed: int = _option(0, whole(0), f"{_ATTACKS} eval audit train-cls", "decides every random draw (default 0)")
     device: str | None = _option(
         None, parsers.text, f"{_RUNS} train-cls demo attacker", "cpu, cuda or cuda:N (default: CUDA when present)"
     )
     precision: str | None = _option(
-        None, _PRECISION, _DETECTOR_ATTACKS, "of the gradients: auto (default), float32 or bfloat16"
+        None, _PRECISION, f"audit {_DETECTOR_ATTACKS}", "of the gradients: auto (default), float32 or bfloat16"
     )
     batch: int | None = _option(None, whole(1), f"{_RUNS} train-cls", "images at a time (default: by their size)")
     threads: int | None = _option(None, whole(1, 4096), f"{_RUNS} train-cls attacker", "torch's CPU threads")
@@ -217,16 +231,18 @@ class Options:
         return options
 
     def check_budget(self) -> None:
-        """Refuse an L∞ budget in grey levels, or one that no saved image could hold."""
-        if self.norm != "linf":
+        """Refuse a budget in grey levels, or an L∞ budget that no saved image could hold."""
+        if self.norm == "l2":
             return
-        for name, value in [*(("eps", eps) for eps in self.eps), ("step_size", self.step_size or 0)]:
+        step = (self.step_size or 0) if self.norm == "linf" else 0
+        for name, value in [*(("eps", eps) for eps in self.eps), ("step_size", step)]:
             if value >= 1:
                 raise InputError(f"{flag(name)} {value:g} is not a fraction of full scale: did you mean {value:g}/255?")
-        for eps in self.eps:
+        for eps in self.eps if self.norm == "linf" else ():
             if 0 < eps * 255 < 1 - 1e-4:
                 raise InputError(
-                    f"--eps {eps:g} is under one grey level, which a saved image cannot hold; the least is 1/255"
+                    f"--eps {eps:g} is under one grey level, which a saved image cannot hold; the least is 1/255, "
+                    "but --norm rms goes lower"
                 )
 
     def require(self, *names: str) -> None:
@@ -238,7 +254,7 @@ class Options:
         """Refuse any option that was given and that `command` does not take, except those in `but`."""
         for name, option in _FIELDS.items():
             if name not in (*options_of(command), *but) and getattr(self, name) != option.default:
-                raise InputError(f"{flag(name)} has no effect on a {'classifier' if command == 'cls' else 'detector'}")
+                raise InputError(f"{flag(name)} has no effect on {_SUBJECTS[command]}")
 
     def plain(self, command: str) -> dict[str, Any]:
         """The options of `command` as JSON values, for a report."""
@@ -246,6 +262,7 @@ class Options:
         return values | ({"precision": self.precision or "auto"} if "precision" in values else {})
 
 
+_SUBJECTS = {"det": "a detector", "cls": "a classifier", "audit": "an audit"}
 _FIELDS = {option.name: option for option in fields(Options)}
 
 

@@ -21,7 +21,8 @@ from detattack.settings import AttackSettings, DataSettings, Model, RunSettings,
 
 def attack_settings(options: Options) -> AttackSettings:
     """The options that the attacks read."""
-    return AttackSettings(**{field.name: getattr(options, field.name) for field in fields(AttackSettings)})
+    same = {field.name: getattr(options, field.name) for field in fields(AttackSettings) if field.name != "severity"}
+    return AttackSettings(severity=next(iter(options.severity), None), **same)
 
 
 def data_settings(options: Options, *, chips: bool) -> DataSettings:
@@ -42,8 +43,10 @@ def run_settings(options: Options, models: Sequence[Model], *, chips: bool) -> R
         saved_images=options.images,
         attacks=options.attack,
         budgets=options.eps,
+        severities=options.severity,
+        keep_all=options.keep_all,
         defences=options.defence,
-        attack=attack_settings(options),
+        attack=replace(attack_settings(options), severity=None),
         scoring=Scoring(conf=options.conf, classes=options.classes, protocol=options.protocol),
         batch=options.batch,
         out=options.out,
@@ -53,8 +56,8 @@ def run_settings(options: Options, models: Sequence[Model], *, chips: bool) -> R
 
 def single_plan(options: Options, defence: Defence | None = None) -> Plan:
     """The one detector attack of an `Attacker`, a hook or a trainer, which knows of `defence`."""
-    if len(options.attack) > 1 or len(options.eps) > 1 or len(options.defence) > 1:
-        raise InputError("give one attack, one eps and one defence here; several need a run (attack_detector)")
+    if max(map(len, (options.attack, options.eps, options.severity, options.defence))) > 1:
+        raise InputError("give one attack, eps, severity and defence here; several need a run (attack_detector)")
     name = next(iter(options.attack), DEFAULT)
     if name == AUTO or resolve(ATTACKS, name).fit:
         raise InputError(f"{name} works on a whole data set, so it needs a run (attack_detector)")

@@ -7,6 +7,7 @@ from typing import Any
 
 USUAL_CONFIDENCE = 0.25
 """The threshold at which YOLO users deploy. It decides the attack's targets and the outcomes, but not AP."""
+USUAL_SEVERITY = 3
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class AttackSettings:
         queries: the budget of an attack that only queries the model.
         energy: the cap on interference, as a share of the chip's energy.
         pixels: the most pixels that a sparse attack may change.
+        severity: of a corruption, from 1 to 5.
         seed: with an image's name, it decides every random draw for that image.
     """
 
@@ -86,6 +88,7 @@ class AttackSettings:
     queries: int | None = None
     energy: float | None = None
     pixels: int | None = None
+    severity: int | None = None
     seed: int = 0
 
 
@@ -134,6 +137,9 @@ class RunSettings:
         saved_images: a folder of attacked images to score, in place of any attack.
         attacks: their names. There is a condition for each attack, budget and defence.
         budgets: the values of eps. Empty means each attack's own.
+        severities: for the corruptions among the attacks. Empty means 3.
+        audit: whether this is an audit, which chooses its own attacks and budgets.
+        keep_all: whether an audit keeps every image, and not only those round the breaking point.
         defences: names, files or callables.
         attack: the settings that the attacks share.
         scoring: how predictions become figures.
@@ -150,6 +156,9 @@ class RunSettings:
     saved_images: Path | None = None
     attacks: tuple[str, ...] = ()
     budgets: tuple[float, ...] = ()
+    severities: tuple[int, ...] = ()
+    audit: bool = False
+    keep_all: bool = False
     defences: tuple[Any, ...] = ()
     attack: AttackSettings = AttackSettings()
     scoring: Scoring = Scoring()

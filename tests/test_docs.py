@@ -22,7 +22,10 @@ from tests.mmdet.conftest import BOXES, LOAD, PACK, RESIZE, as_json, stock_confi
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("commands", "python", "mmdet", "attacks", "run-folder", "extending")),
+    *(
+        f"docs/{name}.md"
+        for name in ("commands", "python", "mmdet", "attacks", "run-folder", "extending", "audit", "corruptions")
+    ),
 ]
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from detattack.analysis.scorer import Scored, Scorer, Success
+from detattack.analysis.intervals import Bootstrap
+from detattack.analysis.scorer import ObjectTable, Scored, Scorer, Success
 from detattack.data.labels import find_label
 from detattack.runs.condition import Condition
 from detattack.runs.ledger import Prediction, Record
@@ -49,7 +50,13 @@ def accuracy(found: Sequence[Prediction], labels: np.ndarray, classes: Sequence[
     present = np.unique(labels)
     return {
         "accuracy": share(predicted == labels),
-        "per_class": {classes[label]: {"accuracy": share(predicted[labels == label] == label)} for label in present},
+        "per_class": {
+            classes[label]: {
+                "accuracy": share(predicted[labels == label] == label),
+                "objects": int((labels == label).sum()),
+            }
+            for label in present
+        },
         "confusion": {
             classes[label]: dict(Counter(classes[i] for i in predicted[labels == label])) for label in present
         },
@@ -90,12 +97,25 @@ class ClassificationScorer(Scorer):
 
     def __init__(self, names: Sequence[str], labels: np.ndarray, classes: Sequence[str]) -> None:
         self.names, self.labels, self.classes = names, labels, classes
+        self.bootstrap = Bootstrap(names)
 
     def _target(self, condition: Condition) -> int | None:
         return None if condition.target is None else find_label(condition.target, self.classes)
 
     def score(self, found: list[Prediction], clean: list[Prediction]) -> Scored:
-        return Scored(found, accuracy(found, self.labels, self.classes))
+        figures, weights = accuracy(found, self.labels, self.classes), self.bootstrap.weights
+        figures["accuracy_interval"] = wilson_interval(figures["accuracy"], len(found))
+        return Scored(found, figures, weights @ (Verdicts.of(found).predicted == self.labels) / weights.sum(1))
+
+    def figure(self, positions: Sequence[int], found: list[Prediction], clean: list[Prediction]) -> float | None:
+        return share(Verdicts.of(found).predicted == self.labels[list(positions)])
+
+    def objects(self, clean: Scored) -> ObjectTable:
+        scores = Verdicts.of(clean.predictions).truth
+        return ObjectTable(np.arange(len(self.labels)), np.array(self.classes)[self.labels], scores)
+
+    def found_objects(self, clean: Scored, scored: Scored) -> np.ndarray:
+        return Verdicts.of(scored.predictions).predicted == self.labels
 
     def survival(self, condition: Condition, position: int, found: Prediction, clean: Prediction) -> float:
         """A right answer leaves the most and one of the target class the least; then the true class's probability."""

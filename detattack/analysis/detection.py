@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from detattack.analysis.intervals import Bootstrap
 from detattack.analysis.matching import MATCHING_IOU, ScoredClass, overlap_with
-from detattack.analysis.outcomes import Tally
+from detattack.analysis.outcomes import Tally, resampled_rates
 from detattack.analysis.precision import Matches, left_out
-from detattack.analysis.scorer import Scored, Scorer, Success
+from detattack.analysis.scorer import ObjectTable, Scored, Scorer, Success, count_by_size
 from detattack.core.boxes import Detections, areas, as_xywh
 from detattack.data import coco
 from detattack.data.annotations import DetectionSet, Truth
@@ -51,6 +52,7 @@ class DetectionScorer(Scorer):
         self, data: DetectionSet, names: Sequence[str], groups: Sequence[Group], scoring: Scoring, place: int = 0
     ) -> None:
         self.data, self.names, self.scoring, self._place = data, names, scoring, place
+        self.bootstrap = Bootstrap([item.name for item in data.items])
         classes = names if data.truths is None else data.classes
         titles = unique("+".join(dict.fromkeys(classes[i] for i in labels)) for _, labels in groups)
         self.classes = [ScoredClass(title, *group) for title, group in zip(titles, groups)]
@@ -68,17 +70,62 @@ class DetectionScorer(Scorer):
         truths = [self._truth(image, table) for image, table in enumerate(clean)]
         matches = Matches.of(detections, truths, self.classes, self.scoring.protocol)
         scores = np.concatenate([each.scores for each in detections])
-        figures = matches.figures() | {
+        figures: dict[str, Any] = matches.figures()
+        figures |= {
+            "objects_by_size": count_by_size(np.concatenate([truth.areas for truth in truths])[self._wanted(truths)]),
             "detections": int((scores >= self.scoring.conf).sum()),
             "detections_by_confidence": {str(least): int((scores >= least).sum()) for least in _COUNTED_THRESHOLDS},
         }
+        samples = matches.ap50(self.bootstrap.weights)
+        figures["ap50_interval"] = self.bootstrap.interval(samples, figures["ap50"])
         rotated = any(each.oriented is not None and t.oriented is not None for each, t in zip(detections, truths))
         if rotated or self.scoring.protocol != "coco":
             upright = [Detections.of(each.rows()) for each in detections] if rotated else []
             plain = Matches.of(upright, truths, self.classes, self.scoring.protocol) if rotated else matches
             as_coco = replace(plain, protocol="coco").figures()
             figures["pycocotools"] = {key: as_coco[key] for key in ("ap", "ap50")}
-        return Scored(found, figures, matches)
+        return Scored(found, figures, samples, matches)
+
+    def figure(self, positions: Sequence[int], found: list[Prediction], clean: list[Prediction]) -> float | None:
+        truths = [self._truth(*pair) for pair in zip(positions, clean)]
+        detections = [Detections.unpacked(table) for table in found]
+        return Matches.of(detections, truths, self.classes, self.scoring.protocol).figures()["ap50"]
+
+    def objects(self, clean: Scored) -> ObjectTable:
+        truths = [self._truth(*pair) for pair in enumerate(clean.predictions)]
+        labels = [self._scored_labels(truth) for truth in truths]
+        table = ObjectTable(
+            images=np.repeat(np.arange(len(truths)), [len(each) for each in labels]),
+            classes=np.array([scored.name for scored in self.classes])[np.concatenate(labels)],
+            scores=self._found_at(truths, clean),
+            boxes=np.concatenate([truth.boxes for truth in truths]),
+            areas=np.concatenate([truth.areas for truth in truths]),
+        )
+        return table[self._wanted(truths)]
+
+    def found_objects(self, clean: Scored, scored: Scored) -> np.ndarray:
+        truths = [self._truth(*pair) for pair in enumerate(clean.predictions)]
+        scores = self._found_at(truths, scored)[self._wanted(truths)]
+        return (scores >= self.scoring.conf) & (scores > 0)
+
+    def _scored_labels(self, truth: Truth) -> np.ndarray:
+        """Each object's position among the scored classes, or -1."""
+        labels = np.full(len(truth.labels), -1)
+        for label, scored in enumerate(self.classes):
+            labels[np.isin(truth.labels, scored.data)] = label
+        return labels
+
+    def _wanted(self, truths: Sequence[Truth]) -> np.ndarray:
+        return np.concatenate([(self._scored_labels(truth) >= 0) & ~truth.crowd for truth in truths])
+
+    def _found_at(self, truths: Sequence[Truth], scored: Scored) -> np.ndarray:
+        """For the objects of all images in turn, the score of the detection that found each, or 0."""
+        labels = np.concatenate([truth.labels for truth in truths])
+        scores = np.zeros(len(labels))
+        for each in self.classes:
+            if matches := scored.matches.by_class.get(each.name):
+                scores[np.isin(labels, each.data)] = np.concatenate(matches.found_at)
+        return scores
 
     def survival(self, condition: Condition, position: int, found: Prediction, clean: Prediction) -> float:
         """Over the image's objects, the sum of the best score that a correct detection has."""
@@ -103,7 +150,10 @@ class DetectionScorer(Scorer):
             )
             for item, before, after, record in zip(self.data.items, clean.predictions, attacked.predictions, records)
         ]
-        return Success({**tally.summary(condition.goal), "goal": condition.goal}, per_image)
+        figures = tally.summary(condition.goal)
+        samples = resampled_rates(tally.per_image, self.bootstrap.weights, condition.goal)
+        interval = self.bootstrap.interval(samples, figures["asr"])
+        return Success({**figures, "asr_interval": interval, "goal": condition.goal}, per_image)
 
     def results(self, position: int, found: Prediction) -> list[Record]:
         detections = Detections.unpacked(found)
@@ -124,20 +174,16 @@ class DetectionScorer(Scorer):
 
     def label_files(self, clean: Scored, attacked: Scored, folder: Path) -> dict[str, Any]:
         """The labels exactly as they were scored, and the score with which each was found before and after."""
-        truths, fates = [], []
-        for image, table in enumerate(clean.predictions):
-            truth = self._truth(image, table)
-            labels, found_at = np.full(len(truth.labels), -1), np.zeros((len(truth.labels), 2))
-            for label, scored in enumerate(self.classes):
-                labels[own := np.isin(truth.labels, scored.data)] = label
-                for column, side in enumerate((clean, attacked)):
-                    if matches := side.matches.by_class.get(scored.name):
-                        found_at[own, column] = matches.found_at[image]
-            kept = labels >= 0
-            oriented = None if truth.oriented is None else truth.oriented[kept]
-            parts = truth.boxes[kept], labels[kept], truth.crowd[kept], truth.areas[kept]
-            truths.append(Truth(*parts, truth.regions, oriented=oriented))
-            fates += found_at[kept].round(_SCORE_DIGITS).tolist()
+        given, truths = [self._truth(*pair) for pair in enumerate(clean.predictions)], []
+        labels = [self._scored_labels(truth) for truth in given]
+        for truth, own in zip(given, labels):
+            kept = own >= 0
+            parts = truth.boxes[kept], own[kept], truth.crowd[kept], truth.areas[kept]
+            truths.append(
+                Truth(*parts, truth.regions, oriented=None if truth.oriented is None else truth.oriented[kept])
+            )
+        found_at = np.column_stack([self._found_at(given, side) for side in (clean, attacked)])
+        fates = found_at[np.concatenate(labels) >= 0].round(_SCORE_DIGITS).tolist()
         names = [scored.name for scored in self.classes]
         content = coco.as_coco(
             DetectionSet(self.data.items, self.data.image_ids, names, list(self._ids), truths), folder

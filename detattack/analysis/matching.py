@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -15,6 +17,8 @@ from detattack.data.annotations import Truth
 MATCHING_IOU = 0.5
 """AP50's threshold, and the lowest of AP's ten."""
 _RECALL_POINTS = np.linspace(0, 1, 101)
+_CHUNK = 2**21
+"""Of hits times resamples, in memory at a time."""
 
 
 @dataclass(frozen=True)
@@ -55,22 +59,28 @@ class ClassMatches:
             threshold: the position of the IoU threshold, from 0 for 0.5.
             all_points: integrate over every recall, as VisDrone's toolkit does, and not over COCO's 101.
         """
-        images, hits = self.images[self.counted[threshold]], self.hits[threshold, self.counted[threshold]]
-        at = np.flatnonzero(hits)
-        images = images[: at[-1] + 1 if len(at) else 0]  # what follows the last hit changes nothing
-        results = np.full(len(weights), np.nan)
-        for row, (drawn, wanted) in enumerate(zip(weights, weights @ self.objects)):
-            if not wanted:
-                continue
-            times = drawn[images]
-            true = times[at].cumsum()
-            precision = true / np.maximum(times.cumsum()[at], 1)
-            envelope = np.append(np.maximum.accumulate(precision[::-1])[::-1], 0)
+        images, hits = (torch.tensor(part[self.counted[threshold]]) for part in (self.images, self.hits[threshold]))
+        count = int(hits.sum())
+        # A detection counts against the precision of the next hit and all later ones, so a sparse table of the
+        # detections between hits serves every resample.
+        slots = hits.cumsum(0) - hits.long()
+        places = torch.stack([slots, images])[:, slots < count]
+        size = count, len(self.objects)
+        between = torch.sparse_coo_tensor(
+            places, torch.ones(places.shape[1]).double(), size, check_invariants=False
+        ).coalesce()
+        results = []
+        for drawn in torch.tensor(weights).double().split(max(_CHUNK // max(count, 1), 1)):
+            wanted, times = drawn @ torch.tensor(self.objects).double(), drawn[:, images[hits]]
+            true = times.cumsum(1)
+            precision = true / torch.sparse.mm(between, drawn.T).T.cumsum(1).clamp(min=1)
+            envelope = F.pad(precision, (0, 1)).flip(1).cummax(1).values.flip(1)
             if all_points:
-                results[row] = envelope[:-1] @ times[at] / wanted
+                results.append((envelope[:, :-1] * times).sum(1) / wanted)
             else:
-                results[row] = envelope[np.searchsorted(true / wanted, _RECALL_POINTS)].mean()
-        return results
+                reached = torch.searchsorted(true / wanted[:, None], torch.tensor(_RECALL_POINTS).repeat(len(drawn), 1))
+                results.append(torch.where(wanted > 0, envelope.gather(1, reached).mean(1), torch.nan))
+        return torch.cat(results).numpy()
 
 
 def overlap_with(found: Detections, truth: Truth, chosen: np.ndarray) -> np.ndarray:

@@ -63,6 +63,7 @@ class Tally:
     wanted: Sequence[int]
     conf: float
     counts: dict[int, Counter[str]] = field(default_factory=dict)
+    per_image: list[Counter[str]] = field(default_factory=list)
 
     def add(
         self, clean: Detections, attacked: Detections, size: Size, assigned: list[list] | int | None = None
@@ -91,6 +92,7 @@ class Tally:
             for label, count in Counter(values[np.isin(values, self.wanted)].tolist()).items():
                 self.counts.setdefault(label, Counter())[key] += count
                 image[key] += count
+        self.per_image.append(image)
         return {key: image[key] for key in FATES}
 
     def total(self) -> Counter[str]:
@@ -106,6 +108,13 @@ class Tally:
             "asr_per_class": {self.names[i]: success_rates(self.counts[i])[goal] for i in sorted(self.counts)},
             "outcomes": {key: total[key] for key in FATES},
         }
+
+
+def resampled_rates(per_image: Sequence[Counter[str]], weights: np.ndarray, goal: str) -> np.ndarray:
+    """A goal's success rate on each resample, or NaN. `weights` is (resample, image): how often each image is drawn."""
+    keys = list({key for counts in per_image for key in counts})
+    sums = weights.astype(float) @ np.array([[counts[key] for key in keys] for counts in per_image], float)
+    return np.array([success_rates(Counter(dict(zip(keys, row))))[goal] for row in sums.tolist()], float)
 
 
 def success_rates(count: Counter[str]) -> dict[str, float | None]:

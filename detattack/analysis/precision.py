@@ -81,6 +81,7 @@ class Matches:
                 "ap": float(by_iou.mean()),
                 "ap50": float(by_iou[0]),
                 "ap75": float(by_iou[_AT_75]),
+                "objects": int(matches.objects.sum()),
                 "recall50": float(matches.hits[0].sum() / matches.objects.sum()),
                 **{key: float(value) if value >= 0 else None for key, value in zip(_SIZES, by_size)},
             }

@@ -1,6 +1,7 @@
 """The signs of a false sense of safety (Athalye et al. 2018), and the refusal of an attack that could not work."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -36,16 +37,20 @@ def has_no_gradient(analysis: Analysis, condition: Condition) -> bool:
     return any(record["zero_gradient"] for record in followed) and all(record.get("idle") for record in followed)
 
 
+def zero_gradients(analysis: Analysis, leaves: Sequence[Condition]) -> list[str]:
+    """A warning if any of the `leaves` met a loss without a gradient."""
+    by_image = list(zip(*map(analysis.ledger.records_of, leaves)))
+    count = sum(any(record.get("zero_gradient") for record in records) for records in by_image)
+    return [f"The gradient was zero on {count} of {len(by_image)} images. {_DOUBT}"] if count else []
+
+
 def about_result(analysis: Analysis, condition: Condition, victim: int) -> list[str]:
     """The warnings for one condition on one victim. Those for an attack behind a defence are its `aware` member's."""
     if AWARE in condition.members:
         return []
     leaves = [leaf for leaf in condition.leaves() if leaf is not condition.doubled]
-    by_image = list(zip(*map(analysis.ledger.records_of, leaves)))
-    warnings = []
-    if count := sum(any(record.get("zero_gradient") for record in records) for records in by_image):
-        warnings.append(f"The gradient was zero on {count} of {len(by_image)} images. {_DOUBT}")
-    if condition.plan and condition.plan.budget.eps > 0 and all(record["linf"] == 0 for (record,) in by_image):
+    warnings, records = zero_gradients(analysis, leaves), analysis.ledger.records_of(leaves[0])
+    if condition.plan and condition.plan.budget.eps > 0 and all(record["linf"] == 0 for record in records):
         warnings.append(f"{condition.name} left every image as it was, so its figures are those of the clean images.")
     if condition.doubled and len(condition.members) > 1 and victim in condition.surrogates:
         metric, result = analysis.scorers[victim].metric, analysis.result(condition, victim)
@@ -79,7 +84,15 @@ def curves(rows: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
     groups = defaultdict(list)
     for row in rows:
         if row["eps"] is not None:
-            groups[row["attack"], row["target"], row["defence"], row["victim"], tuple(row["surrogates"])].append(row)
+            groups[
+                row["attack"],
+                row["norm"],
+                row.get("severity"),
+                row["target"],
+                row["defence"],
+                row["victim"],
+                tuple(row["surrogates"]),
+            ].append(row)
     return [sorted(group, key=lambda row: row["eps"]) for group in groups.values() if len(group) > 1]
 
 

@@ -1,7 +1,7 @@
 """Each condition's result on each victim. For a condition with members, it is the worst that any of them achieved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from detattack.analysis.scorer import Scored, Scorer, Success
@@ -76,6 +76,9 @@ class Analysis:
     def _worst_case(self, condition: Condition, victim: int) -> Result:
         scorer = self.scorers[victim]
         members = {name: self.result(member, victim) for name, member in condition.members.items()}
+        if len(members) == 1:
+            ((name, only),) = members.items()
+            return replace(only, candidates=members, chosen=name)
         clean = next(iter(members.values())).clean.predictions
 
         def worst_for(image: int) -> Result:

@@ -5,6 +5,7 @@ from functools import partial
 from detattack.classification import art_attacks, interference, minimal, objectives, sparse
 from detattack.core import rules, transforms
 from detattack.core.attack import Attack, noise
+from detattack.core.corrupting import CORRUPTION_ATTACKS
 from detattack.core.recipes import Recipe, quarter, shrinking
 
 USUAL_EPS = 0.06
@@ -12,6 +13,8 @@ USUAL_COLOUR_EPS = 16 / 255
 DEFAULT = "pgd"
 AUTO = ("pgd", "margin-pgd", "mi-fgsm")
 """What `auto` tries."""
+LADDER = {"margin-pgd": 6}
+"""What an audit tries on its rungs, with the steps for each rung."""
 
 _READS = ("steps", "step_size", "target")
 
@@ -123,4 +126,5 @@ ATTACKS = {
         reads=("steps", "target", "fit_data"),
     ),
     "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=(), needs=()),
+    **CORRUPTION_ATTACKS,
 }

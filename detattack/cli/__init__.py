@@ -86,7 +86,8 @@ def _execute(command: str, given: dict[str, Any]) -> None:
 
 
 def _summarise(report: dict[str, Any]) -> None:
-    from detattack.reports.table import figure, summary
+    from detattack.reports.table import figure
+    from detattack.reports.terminal import summary
 
     if "held_out_accuracy" in report:
         accuracy = figure(report["held_out_accuracy"])

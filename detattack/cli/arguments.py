@@ -12,6 +12,7 @@ from detattack.options import options_of, parse_options
 from detattack.parsers import Several, class_pairs, switch
 
 _COMMANDS = {
+    "audit": "find each model's breaking point and weak spots, and compare models",
     "det": "attack a detector and report the mAP drop",
     "cls": "attack a classifier and report the accuracy drop",
     "train-cls": "train a classifier on chips",

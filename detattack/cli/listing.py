@@ -22,7 +22,7 @@ def listing() -> str:
         ("Detector attacks (det)", DETECTOR_ATTACKS),
         ("Classifier attacks (cls)", CLASSIFIER_ATTACKS),
     ):
-        summaries = {"auto": "an audit: several attacks, and each image's worst case"}
+        summaries = {"auto": "several attacks, and each image's worst case"}
         summaries |= {name: attack.summary for name, attack in table.items()}
         sections.append("\n".join([title, *(f"  {name:21}{summary}" for name, summary in summaries.items())]))
     sections.append(_names("Parts, as in vanishing+dim or bsr+tim+dim", PARTS))

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from detattack.core import budgets
 from detattack.core.budgets import NORMS, Budget, Linf
 from detattack.core.defences import Defence
 from detattack.core.loop import Objective, Perturbed, Stop, descend
-from detattack.core.pixels import to_levels
+from detattack.core.pixels import Picture, to_levels
 from detattack.core.randomness import Randomness, global_seed
 from detattack.core.recipes import Recipe
 from detattack.core.transforms import Partners
@@ -42,6 +43,7 @@ class Job:
         mask: (batch, 1, height, width), true where pixels may change. None allows all.
         partners: draws other images of the data set, where there is one.
         fitted: what the attack's `fit` returned.
+        start: images that an attack with a smaller budget reached, from which the loop goes on.
     """
 
     clean: Tensor
@@ -52,6 +54,7 @@ class Job:
     mask: Tensor | None = None
     partners: Partners | None = None
     fitted: Weights = field(default_factory=dict)
+    start: Tensor | None = None
 
     def descend(self, objective: Objective, *, mask: Tensor | None = None, stop: Stop | None = None) -> Perturbed:
         """Run the gradient loop with this job's recipe and budget.
@@ -64,7 +67,15 @@ class Job:
         if self.mask is not None:
             mask = self.mask if mask is None else self.mask & mask
         return descend(
-            self.clean, objective, self.recipe, self.budget, self.rng, mask=mask, stop=stop, partners=self.partners
+            self.clean,
+            objective,
+            self.recipe,
+            self.budget,
+            self.rng,
+            mask=mask,
+            stop=stop,
+            partners=self.partners,
+            start=self.start,
         )
 
     def result(self, images: Tensor, **notes: list) -> Perturbed:
@@ -98,6 +109,8 @@ class Attack:
         needs: the capabilities that it needs of a detector.
         native_size: whether it must work on the original pixels, however large the picture.
         may_give_up: whether it leaves an image as it is when it finds no success. For others that is a fault.
+        filter: for an attack that needs no model and no tensors: a function of a picture, the settings and a random
+            stream, which is used in the place of `run` where there is no budget and no mask.
         revision: raised whenever its images change, so that no run folder mixes two versions of it.
     """
 
@@ -112,6 +125,7 @@ class Attack:
     needs: tuple[Capability, ...] = (Capability.GRADIENTS,)
     native_size: bool = False
     may_give_up: bool = False
+    filter: Callable[[Picture, AttackSettings, np.random.Generator], Picture] | None = None
     revision: int = 1
 
     def budget(self, norm: str, eps: float | None, usual: float) -> Budget:
@@ -119,7 +133,7 @@ class Attack:
         if eps is not None:
             return NORMS[norm](eps)
         if norm != "linf":
-            raise InputError(f"--norm {norm} needs --eps: a useful budget depends on the image size")
+            raise InputError(f"--norm {norm} needs --eps: a useful budget depends on the model and the image size")
         return Linf(usual if self.bounded else 1.0)
 
 
@@ -143,7 +157,7 @@ def refuse_unread(settings: AttackSettings, names: Sequence[str], attacks: Itera
         attacks: their rows.
         more: other settings that only some attacks read.
     """
-    optional = ("steps", "step_size", "target", "loss", "ground_truth", "queries", "energy", "pixels")
+    optional = ("steps", "step_size", "target", "loss", "ground_truth", "queries", "energy", "pixels", "severity")
     read = {setting for attack in attacks for setting in attack.reads}
     for name, value in ({name: getattr(settings, name) for name in optional} | more).items():
         if name not in read and value is not None and value is not False and value != ():
@@ -181,17 +195,28 @@ class Plan:
             recipe = recipe.overridden(self.settings.steps, self.settings.step_size)
         return recipe.then(*self.defence.for_attack()) if self.defence else recipe
 
-    def job_fields(self, clean: Tensor, names: Iterable[object]) -> dict[str, Any]:
-        """What every `Job` of this plan holds. Each image's random stream comes from its name."""
+    def job_fields(self, clean: Tensor, names: Iterable[object], values: int) -> dict[str, Any]:
+        """What every `Job` of this plan holds.
+
+        Args:
+            clean: the batch, as the attack searches it.
+            names: they decide each image's random stream.
+            values: the pixels times the channels of a saved image.
+        """
         rng = Randomness.for_purpose("attack", self.settings.seed, names)
-        return {"clean": clean, "budget": self.budget, "recipe": self.recipe, "rng": rng, "settings": self.settings}
+        budget = self.budget.on(values)
+        return {"clean": clean, "budget": budget, "recipe": self.recipe, "rng": rng, "settings": self.settings}
 
     def run(self, job: Job, names: Sequence[object]) -> Perturbed:
         """The exit that every attack passes: its result is refused unless it keeps to the budget and the mask.
 
         The result's note `idle` says which images the attack had no effect on.
         """
-        before, mask = to_levels(job.clean), job.mask  # taken first, since an attack could change the job
+        before, mask, budget = (
+            to_levels(job.clean),
+            job.mask,
+            job.budget,
+        )  # taken first, since an attack could change the job
         # A user's attack may draw from the global generators, and must give the same images again when resumed.
         with global_seed(Randomness.seeded(self.settings.seed, names[:1]).seeds()[0], before.device):
             result = self.attack.run(job)
@@ -204,11 +229,18 @@ class Plan:
         change = to_levels(result.images).short().sub_(before)
         if mask is not None and (change * ~mask).any():
             raise InputError(f"attack {self.name} changed pixels outside the mask; end it with job.result(images)")
-        if excess := self.budget.excess(change):
+        if excess := budget.excess(change):
             raise InputError(f"attack {self.name} broke its budget: {excess}; end it with job.result(images)")
         unchanged = (~change.flatten(1).any(1)).tolist()
         stalled = result.stalled or [False] * len(unchanged)
         return replace(result, notes={**result.notes, "idle": [a or b for a, b in zip(unchanged, stalled)]})
+
+    def filtered(self, pictures: Sequence[Picture], names: Sequence[object]) -> list[Picture] | None:
+        """The pictures after the attack's `filter`, or None if it has none or has a budget to keep to."""
+        if self.attack.filter is None or self.budget != Linf(1.0):
+            return None
+        streams = Randomness.for_purpose("attack", self.settings.seed, names).streams
+        return [self.attack.filter(picture, self.settings, stream) for picture, stream in zip(pictures, streams)]
 
     def require_effect(self, idle: Sequence[bool]) -> None:
         """Refuse to take an attack that could not work for a model that resists. `idle` is each image's note."""

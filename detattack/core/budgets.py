@@ -54,6 +54,9 @@ class Budget(Protocol):
     def scaled(self, factor: float) -> "Budget":
         """The budget of the same norm with `factor` times the radius."""
 
+    def on(self, values: int) -> "Budget":
+        """The budget for a saved image of so many `values`: its pixels times its channels."""
+
     def around(self, clean: Tensor) -> Projection:
         """The projection onto the valid images within the budget of `clean`."""
 
@@ -83,6 +86,9 @@ class Linf:
     def scaled(self, factor: float) -> "Linf":
         return Linf(factor * self.eps)
 
+    def on(self, values: int) -> "Linf":
+        return self
+
     def around(self, clean: Tensor) -> Projection:
         if clean.dtype == torch.float16:  # a frame so large that two more copies matter, and a few more passes do not
             return lambda images: (images - clean).clamp_(-self.eps, self.eps).add_(clean).clamp_(0, 1)
@@ -110,7 +116,10 @@ class L2:
     eps: float
 
     def scaled(self, factor: float) -> "L2":
-        return L2(factor * self.eps)
+        return type(self)(factor * self.eps)
+
+    def on(self, values: int) -> "L2":
+        return self
 
     def around(self, clean: Tensor) -> Projection:
         def project(images: Tensor) -> Tensor:
@@ -135,6 +144,14 @@ class L2:
     def excess(self, change: Tensor) -> str | None:
         largest = max(_energy(image) for image in change) ** 0.5 / 255
         return f"the change has an L2 norm of {largest:.4g}, not {self.eps:g}" if largest > self.eps + 1e-9 else None
+
+
+@dataclass(frozen=True)
+class Rms(L2):
+    """The root mean square change over all values of the saved image is at most `eps`. See `on`."""
+
+    def on(self, values: int) -> L2:
+        return L2(self.eps * values**0.5)
 
 
 def _energy(values: Tensor) -> float:
@@ -185,7 +202,7 @@ class Unbounded(Linf):
         return images
 
 
-NORMS: dict[str, Callable[[float], Budget]] = {"linf": Linf, "l2": L2}
+NORMS: dict[str, Callable[[float], Budget]] = {"linf": Linf, "l2": L2, "rms": Rms}
 
 
 def confine(images: Tensor, clean: Tensor, budget: Budget, mask: Tensor | None = None) -> Tensor:

@@ -94,17 +94,15 @@ def soft_round(values: Tensor, reach: Tensor | float) -> Tensor:
     return rounded + slope * (values - values.detach())
 
 
-def median(images: Tensor) -> Tensor:
-    """The 3x3 median of the batch's grey levels."""
-    return to_tensor(
-        [cv2.medianBlur(picture, 3).reshape(picture.shape) for picture in to_pictures(images)], images.device
-    )
+def median(images: Tensor, side: int = 3) -> Tensor:
+    """The median of the batch's grey levels, in a square window of `side`."""
+    return to_tensor([cv2.medianBlur(each, side).reshape(each.shape) for each in to_pictures(images)], images.device)
 
 
-def smooth_median(images: Tensor) -> Tensor:
-    """The mean of each pixel's 3x3 neighbours, weighted by how near each is to their median."""
+def smooth_median(images: Tensor, side: int = 3) -> Tensor:
+    """The mean of that window, with each pixel weighted by how near it is to the median."""
     height, width = images.shape[2:]
-    middle, padded = median(images), F.pad(images, (1, 1, 1, 1), mode="replicate")
-    neighbours = [padded[:, :, row : row + height, column : column + width] for row in range(3) for column in range(3)]
+    middle, padded = median(images, side), F.pad(images, (side // 2,) * 4, mode="replicate")
+    neighbours = [padded[:, :, y : y + height, x : x + width] for y in range(side) for x in range(side)]
     weights = [(each.detach() - middle).div_(_MEDIAN_REACH).square_().add_(1).reciprocal_() for each in neighbours]
     return reduce(torch.add, map(torch.mul, weights, neighbours)) / reduce(torch.add, weights)

@@ -59,6 +59,7 @@ def descend(
     mask: Tensor | None = None,
     stop: Stop | None = None,
     partners: Partners | None = None,
+    start: Tensor | None = None,
 ) -> Perturbed:
     """Lower an objective by projected gradient steps.
 
@@ -71,6 +72,8 @@ def descend(
         mask: true where pixels may change.
         stop: says which images are finished. They stay as they are, and cost no more passes.
         partners: draws other images, for transforms that mix them in.
+        start: images to go on from. Their change is stretched to the budget, and the first step is left out of the
+            schedule, since it would undo it.
     """
     clean = clean.clone() if clean.is_inference() else clean.detach()
     everyone = list(range(len(clean)))
@@ -103,7 +106,9 @@ def descend(
 
     project = budget.around(clean)
     x = clean
-    if recipe.random_start:
+    if start is not None:
+        x = project(clean + budget.eps * budget.steepest(start - clean))
+    elif recipe.random_start:
         x = project(clean + budget.sample(clean, rng) * (1 if mask is None else mask))
     state = State(x, 0.0, gradient, budget, rng)
     directions = recipe.rule(state)
@@ -111,7 +116,7 @@ def descend(
     steps = recipe.steps if budget.eps > 0 else 0
     for step in range(steps):
         state.x = budget.rounded(x, clean) if rounded else x
-        state.alpha = recipe.schedule(step, steps, budget.eps)
+        state.alpha = recipe.schedule(step + (start is not None), steps + (start is not None), budget.eps)
         move = (recipe.normalise or budget.steepest)(next(directions))
         if step == 0:
             has_gradient = (move.amax((1, 2, 3)) > 0) | (move.amin((1, 2, 3)) < 0)

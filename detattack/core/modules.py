@@ -41,7 +41,16 @@ def frozen_copy(model: M, device: torch.device) -> M:
     own = copy.deepcopy(model, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
     for weight in own.to(device, torch.float32).parameters():
         weight.detach_()  # unlike requires_grad_, this serves TorchScript's copies too
+    for module in own.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.register_forward_hook(_contiguous_gradient)
     return own.eval()
+
+
+def _contiguous_gradient(norm: nn.Module, inputs: tuple, output: Tensor) -> None:
+    """On a CPU, torch 2.14's BatchNorm misreads a transposed gradient for a batch of one contiguous image."""
+    if output.requires_grad and len(output) == 1 and inputs[0].is_contiguous():
+        output.register_hook(lambda gradient: gradient.contiguous())
 
 
 def weights_digest(model: nn.Module) -> str:

@@ -1,5 +1,6 @@
 """Defences as the user names them: built-in ones, chains, and the user's own modules and functions."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detattack.core.defences import DEFENCES, GRADIENT_DRAWS, Defence
+from detattack.core.defences import DEFENCES, GRADIENT_DRAWS, Defence, with_setting
 from detattack.core.loop import gradients_on
 from detattack.core.modules import frozen_copy
 from detattack.core.pixels import straight_through, whole_levels
@@ -34,7 +35,8 @@ def load_defence(spec: Any, sample: Tensor) -> Defence | None:
     """The defence that the user named, or None for `none`.
 
     Args:
-        spec: names joined by `+`, each built in or `FILE.py:NAME`; or a module or function on batches in [0, 1].
+        spec: names joined by `+`, each built in, such as `jpeg` or `jpeg:50`, or `FILE.py:NAME`;
+            or a module or function on batches in [0, 1].
         sample: one image, on which a user's own defence is tried to learn whether it is random and has a gradient.
     """
     if spec is None or spec == "none":
@@ -45,9 +47,13 @@ def load_defence(spec: Any, sample: Tensor) -> Defence | None:
         return _own(getattr(spec, "__name__", type(spec).__name__), spec, sample)
     chain = []
     for name in (part.strip() for part in str(spec).split("+")):
-        if ":" not in name and name not in DEFENCES:
-            raise unknown("defence", name, DEFENCES)
-        chain.append(DEFENCES.get(name) or _own(short_name(name), imported(name, "defence"), sample))
+        first, colon, setting = name.partition(":")
+        if first in DEFENCES:
+            chain.append(with_setting(first, setting) if colon else DEFENCES[first])
+        elif not colon or re.fullmatch(r"[\d.]+", setting):
+            raise unknown("defence", first, DEFENCES)
+        else:
+            chain.append(_own(short_name(name), imported(name, "defence"), sample))
     return Defence(
         "+".join(link.name for link in chain),
         tuple(stage for link in chain for stage in link.stages),

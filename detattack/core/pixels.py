@@ -85,12 +85,12 @@ def _ssim_map(first: Picture, second: Picture) -> np.ndarray:
     return (product + c1) * (covariance + c2) / ((squares + c1) * (variances + c2))
 
 
-def distances(clean: Picture, attacked: Picture) -> dict[str, float | None]:
-    """SSIM, L∞ in grey levels, L2 over [0, 1] pixels, and the number of changed pixels."""
-    change = cv2.absdiff(clean, attacked).reshape(clean.shape)
+def distances(clean: Picture, attacked: Picture, *, with_ssim: bool = True) -> dict[str, float | None]:
+    """SSIM, L∞ in grey levels, L2 over [0, 1] pixels, and the number of changed pixels. SSIM is the slow one."""
+    change, black = cv2.absdiff(clean, attacked).reshape(clean.shape), (0,) * clean.shape[2]
     return {
-        "ssim": ssim(clean, attacked),
+        "ssim": ssim(clean, attacked) if with_ssim else None,
         "linf": int(change.max()),
         "l2": cv2.norm(change) / 255,
-        "changed_pixels": int(np.count_nonzero(np.maximum.reduce(list(change.transpose(2, 0, 1))))),
+        "changed_pixels": change[..., 0].size - cv2.countNonZero(cv2.inRange(change, black, black)),
     }

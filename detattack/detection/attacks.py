@@ -6,16 +6,20 @@ from functools import partial
 from detattack.core import rules, transforms
 from detattack.core.attack import Attack, Capability, noise
 from detattack.core.budgets import unit_length, unit_max
+from detattack.core.corrupting import CORRUPTION_ATTACKS
 from detattack.core.loop import Perturbed
 from detattack.core.recipes import Recipe, constant, quarter, shrinking
 from detattack.detection import baselines, native, objectives
 from detattack.detection.job import DetectionJob, ObjectiveFactory
+from detattack.detection.margin import margin
 from detattack.detection.targets import target_label
 
 USUAL_EPS = 8 / 255
 DEFAULT = "untargeted"
 AUTO = ("untargeted", "vanishing", "fabrication", "tog-untargeted")
 """What `auto` tries."""
+LADDER = {"untargeted": 3, "margin": 2}
+"""What an audit tries on its rungs, with the steps for each rung. The first serves AP, and the second the objects."""
 
 _STEPS = ("steps", "step_size")
 _STEPS_AND_TARGETS = (*_STEPS, "ground_truth")
@@ -70,6 +74,12 @@ ATTACKS = {
         run=_descending(objectives.fabrication),
         recipe=_SHRINKING_STEPS,
         goal="fabrication",
+    ),
+    "margin": Attack(
+        summary="lose as many objects as a small budget can, the nearest to the threshold first",
+        run=_descending(margin),
+        recipe=_LARGE_STEPS,
+        reads=_STEPS_AND_TARGETS,
     ),
     "transfer": Attack(
         summary="untargeted, made to carry over to other detectors (--victim)",
@@ -165,4 +175,5 @@ ATTACKS = {
         native_size=True,
     ),
     "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=(), needs=()),
+    **CORRUPTION_ATTACKS,
 }

@@ -18,6 +18,10 @@ class Canvas:
     def __init__(self, pictures: Sequence[Picture], device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.clean = to_tensor(pictures, device, dtype)
 
+    def holding(self, pictures: Sequence[Picture]) -> Tensor:
+        """Other `pictures` of the same size, on this canvas."""
+        return to_tensor(pictures, self.clean.device, self.clean.dtype)
+
     def shown(self, images: Tensor) -> Tensor:
         """Images on this canvas, as `Layout.place` takes them."""
         return images
@@ -38,6 +42,9 @@ class ReducedCanvas(Canvas):
         self._pictures, self._small = pictures, [resize(picture, size) for picture in pictures]
         super().__init__(self._small, device)
 
+    def holding(self, pictures: Sequence[Picture]) -> Tensor:
+        return super().holding([resize(picture, self._small[0].shape[:2]) for picture in pictures])
+
     def restored(self, images: Tensor) -> list[Picture]:
         restored = []
         for picture, before, after in zip(self._pictures, self._small, to_pictures(images)):
@@ -56,11 +63,17 @@ class SampledCanvas(Canvas):
     def __init__(self, pictures: Sequence[Picture], size: Size, device: torch.device) -> None:
         self._pictures = pictures
         (rows, row_weights), (columns, column_weights) = map(_taps, pictures[0].shape[:2], size)
-        self._read = np.ix_(rows.ravel(), columns.ravel())
+        self._rows, self._columns = rows.ravel(), columns.ravel()
         self._weights = [
             torch.tensor(each, dtype=torch.float32, device=device) for each in (row_weights, column_weights)
         ]
-        super().__init__([picture[self._read] for picture in pictures], device)
+        super().__init__([self._sampled(picture) for picture in pictures], device)
+
+    def _sampled(self, picture: Picture) -> Picture:
+        return picture.take(self._rows, 0).take(self._columns, 1)
+
+    def holding(self, pictures: Sequence[Picture]) -> Tensor:
+        return super().holding([self._sampled(picture) for picture in pictures])
 
     def shown(self, images: Tensor) -> Tensor:
         for axis, weights in zip((2, 3), self._weights):
@@ -72,8 +85,15 @@ class SampledCanvas(Canvas):
     def restored(self, images: Tensor) -> list[Picture]:
         restored = [picture.copy() for picture in self._pictures]
         for picture, attacked in zip(restored, to_pictures(images)):
-            picture[self._read] = attacked
+            rows = picture[self._rows]
+            _as_pixels(rows)[:, self._columns] = _as_pixels(attacked)
+            picture[self._rows] = rows
         return restored
+
+
+def _as_pixels(picture: Picture) -> np.ndarray:
+    """A (height, width) view in which a pixel is one item, which NumPy moves several times faster."""
+    return picture.view(f"V{picture.shape[2]}")[..., 0]
 
 
 def _taps(length: int, reduced: int) -> tuple[np.ndarray, np.ndarray]:

@@ -120,18 +120,25 @@ class _Neighbourhoods:
         return cls(rows, _own_class(head, everything)[:, None], logits, overlap)
 
 
+def neighbourhoods(
+    surrogate: Surrogate, head: Candidates, view: View, objects: Sequence[Objects], count: int
+) -> _Neighbourhoods:
+    """For each of the batch's `objects`, the `count` candidates of `head` that are most likely to stand for it."""
+    placed = surrogate.placed(view, objects)
+
+    def match(row: int) -> Tensor:
+        return _nearest(head, row, _overlap(head, row, placed[row]), count)
+
+    return _Neighbourhoods.gather(head, placed, surrogate.matched("nearest", head, view, match))
+
+
 def _soft_maximum(values: Tensor) -> Tensor:
     return (_SOFT_MAXIMUM_SHARPNESS * values).logsumexp(1) / _SOFT_MAXIMUM_SHARPNESS
 
 
 def _detected_as(surrogate: Surrogate, head: Candidates, view: View, objects: Sequence[Objects]) -> Tensor:
     """A margin for each object: its best candidate has its label, stays on its box, and outscores all rivals."""
-    placed = surrogate.placed(view, objects)
-
-    def match(row: int) -> Tensor:
-        return _nearest(head, row, _overlap(head, row, placed[row]), _HELD_CANDIDATES)
-
-    near = _Neighbourhoods.gather(head, placed, surrogate.matched("held", head, view, match))
+    near = neighbourhoods(surrogate, head, view, objects, _HELD_CANDIDATES)
     threshold = torch.logit(torch.tensor(surrogate.settings.conf), 1e-3).item()
     drift_cost = _DRIFT_COST if head.fixed else _REFINED_DRIFT_COST
     wanted = _soft_maximum(
@@ -140,7 +147,7 @@ def _detected_as(surrogate: Surrogate, head: Candidates, view: View, objects: Se
     rivals = near.logits.masked_fill(near.own | (near.overlap[..., None] < _TOUCHING_IOU), ABSENT).flatten(1)
     rival = _soft_maximum(F.pad(rivals, (0, 1), value=threshold))
     margins = F.softplus(rival + _RIVAL_MARGIN - wanted) + F.softplus(threshold + _THRESHOLD_MARGIN - wanted)
-    return near.logits.new_zeros(len(placed)).index_add(0, near.rows, margins)
+    return near.logits.new_zeros(len(view.index)).index_add(0, near.rows, margins)
 
 
 def _over_heads(surrogate: Surrogate, head_loss: Callable[[Candidates, View], Tensor], goal: str) -> Objective:

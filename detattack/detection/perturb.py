@@ -42,6 +42,7 @@ class Batch:
         objects: returns, for the model at a position, what to aim at in each picture. By default it is the model's
             own clean detections.
         partners: returns, for a canvas of a size, a way to draw other images of the data set.
+        start: the same pictures as an attack with a smaller budget left them, for this one to go on from.
     """
 
     pictures: Sequence[Picture]
@@ -50,6 +51,7 @@ class Batch:
     masks: Sequence[np.ndarray] | None = None
     objects: Callable[[int], Sequence[Detections]] | None = None
     partners: Callable[[Size], Partners] | None = None
+    start: Sequence[Picture] | None = None
 
     @property
     def size(self) -> Size:
@@ -111,6 +113,8 @@ def perturb(
     Returns:
         The attacked pictures, and a record of notes for each.
     """
+    if batch.masks is None and plan.settings.masks is None and (filtered := plan.filtered(batch.pictures, batch.names)):
+        return filtered, [{"idle": False} for _ in filtered]
     job, canvas = make_job(plan, models, batch)
     job.fitted = fitted or {}
     result = plan.run(job, batch.names)
@@ -130,7 +134,7 @@ def make_job(plan: Plan, models: Sequence[Predictor], batch: Batch) -> tuple[Det
         canvas = Canvas(batch.pictures, models[0].device, torch.float16 if halved else torch.float32)
     else:
         canvas = choose_canvas(batch.pictures, layouts, plan.budget, models[0].device)
-    fields = plan.job_fields(canvas.clean, batch.names)
+    fields = plan.job_fields(canvas.clean, batch.names, batch.pictures[0].size)
 
     @cache
     def find(position: int) -> Sequence[Detections]:
@@ -155,6 +159,7 @@ def make_job(plan: Plan, models: Sequence[Predictor], batch: Batch) -> tuple[Det
     job = DetectionJob(
         **fields,
         surrogates=surrogates,
+        start=canvas.holding(batch.start) if batch.start else None,
         mask=_mask(plan, models[0], batch, partial(find, 0)) if masked else None,
         partners=batch.partners((canvas.clean.shape[2], canvas.clean.shape[3])) if batch.partners else None,
     )

@@ -7,12 +7,10 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from detattack.core.pixels import Picture
-from detattack.reports.examples import Captions
+from detattack.reports.examples import HUE_STEP, Captions
 
 Entry = dict[str, Any]
 
-_HUE_STEP = 137.5
-"""The golden angle, by which any number of hues stay apart."""
 _PIXELS_PER_LINE, _PIXELS_PER_POINT = 700, 110
 """Lines and letters grow with the picture's long side, so that they can be read when it is shown reduced."""
 _SMALLEST_FONT, _VERDICT_FONT = 10, 14
@@ -37,7 +35,7 @@ def with_boxes(
     pen, width = ImageDraw.Draw(image), math.ceil(max(image.size) / _PIXELS_PER_LINE)
     font = ImageFont.load_default(max(max(image.size) // _PIXELS_PER_POINT, _SMALLEST_FONT))
     categories = dict.fromkeys([*names, *(entry["category_id"] for entry in found)])
-    hues = {key: round(position * _HUE_STEP) % 360 for position, key in enumerate(categories)}
+    hues = {key: round(position * HUE_STEP) % 360 for position, key in enumerate(categories)}
 
     def outline(entry: Entry, colour: str) -> tuple[list[tuple[float, float]], str]:
         ((points, name),) = captions.of([{"score": 1, **entry}])[1]

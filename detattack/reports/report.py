@@ -10,6 +10,8 @@ from pathlib import PurePosixPath
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from detattack import __version__
 from detattack.analysis import warnings
 from detattack.analysis.worst_case import Analysis, Result
@@ -34,7 +36,7 @@ _LIBRARIES = (
     "timm",
     "transformers",
 )
-_HEADLINE_KEYS = ("clean", "adversarial", "aware", "unaware", "asr", "outcomes", "ssim", "linf")
+_HEADLINE_KEYS = ("clean", "adversarial", "aware", "unaware", "asr", "asr_interval", "outcomes", "ssim", "linf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,8 @@ class About:
         model_settings: for each victim's position, how it predicts.
         notes: what the reader should know.
         started: a `perf_counter` reading from the start of the run.
-        fail_under: the gate, if there is one.
+        fail_under: the least attacked figure that passes the gate, if there is one.
+        min_breaking_point: the same for an audit's breaking points, as an RMS.
     """
 
     image_names: Sequence[str]
@@ -60,6 +63,7 @@ class About:
     notes: Sequence[str]
     started: float
     fail_under: float | None = None
+    min_breaking_point: float | None = None
 
 
 class ReportWriter:
@@ -97,9 +101,7 @@ class ReportWriter:
         sides = condition.members if AWARE in condition.members else {}
         side_rows = {name: self._condition(side, reported=True)[0] for name, side in sides.items()}
         results = [self.analysis.result(condition, victim) for victim in self.victims]
-        names = [self.about.model_names[victim] for victim in self.victims]
-        places = [condition.folder / "victims" / name for name in unique(map(slug, names))]
-        places[0] = condition.folder
+        places = self._places(condition, self.victims)
         rows: list[Row] = []
         for position, (victim, result, place) in enumerate(zip(self.victims, results, places)):
             self._victim_files(condition, victim, result, place)
@@ -109,29 +111,38 @@ class ReportWriter:
                 row[name] = {key: side[position][key] for key in ("adversarial", "asr", "folder")}
             row["warnings"] += side_rows[AWARE][position]["warnings"] if sides else []
             rows.append(row)
-        per_image = [
-            {"name": name, **record, "victims": {n: r.success.per_image[i] for n, r in zip(names, results)}}
-            | ({"attack": source.name} if condition.members else {})
-            for i, (name, record, source) in enumerate(
-                zip(self.about.image_names, results[0].records, results[0].sources)
-            )
-        ]
-        self.folder.write_json(condition.folder / "per_image.json", per_image)
+        self._per_image(condition, self.victims)
         worst = self._headline(rows)
         shown = self._examples(condition, self.victims[worst], results[worst])
         if reported:
             self._report(rows, shown, condition.folder, rows[0]["seconds"]["attack"])
         return rows, shown
 
+    def _per_image(self, condition: Condition, victims: Sequence[int]) -> None:
+        results = {self.about.model_names[victim]: self.analysis.result(condition, victim) for victim in victims}
+        first, per_image = next(iter(results.values())), []
+        for image, name in enumerate(self.about.image_names):
+            outcomes = {victim: result.success.per_image[image] for victim, result in results.items()}
+            source = {"attack": first.sources[image].name} if condition.members else {}
+            per_image.append({"name": name, **first.records[image], **source, "victims": outcomes})
+        self.folder.write_json(condition.folder / "per_image.json", per_image)
+
     def _victim_files(self, condition: Condition, victim: int, result: Result, place: PurePosixPath) -> None:
         scorer = self.analysis.scorers[victim]
         for name, scored in (("clean.json", result.clean), ("adversarial.json", result.attacked)):
             self.folder.write_list(place / name, (scorer.results(*pair) for pair in enumerate(scored.predictions)))
         self._label_files(result, victim, place)
-        for name, source in zip(self.about.image_names, result.sources) if condition.members else ():
-            self.folder.write(
-                image_path(place, name), (self.folder.root / image_path(source.folder, name)).read_bytes()
-            )
+        for image, name in enumerate(self.about.image_names) if condition.members else ():
+            self.folder.write(image_path(place, name), self._image(result, image, place))
+
+    def _places(self, condition: Condition, victims: Sequence[int]) -> list[PurePosixPath]:
+        """Where each victim's files go. The first's are in the condition's own folder."""
+        names = unique(slug(self.about.model_names[victim]) for victim in victims)
+        return [condition.folder, *(condition.folder / "victims" / name for name in names[1:])]
+
+    def _image(self, result: Result, image: int, place: PurePosixPath) -> bytes:
+        """The file that a worst case takes for one image, to be put in `place`."""
+        return (self.folder.root / image_path(result.sources[image].folder, self.about.image_names[image])).read_bytes()
 
     def _label_files(self, result: Result, victim: int, place: PurePosixPath) -> None:
         files = self.analysis.scorers[victim].label_files(result.clean, result.attacked, self.folder.root / place)
@@ -163,30 +174,50 @@ class ReportWriter:
         return row
 
     def _examples(self, condition: Condition, victim: int, result: Result) -> list[dict[str, Any]]:
-        scorer, clean, found = self.analysis.scorers[victim], result.clean.predictions, result.attacked.predictions
+        scorer, clean = self.analysis.scorers[victim], result.clean.predictions
         before, after = (
-            [scorer.survival(condition, i, each[i], clean[i]) for i in range(len(clean))] for each in (clean, found)
+            [scorer.survival(condition, i, *pair) for i, pair in enumerate(zip(side.predictions, clean))]
+            for side in (result.clean, result.attacked)
         )
-        captions = examples.Captions(scorer.category_names(), self.about.settings.get("conf"))
-        return [
-            examples.example(
-                title,
-                name := self.about.image_names[i],
-                self.about.picture(i),
-                self.folder.root / image_path(result.sources[i].folder, name),
-                [captions.of(scorer.results(i, each[i])) for each in (clean, found)],
-            )
-            for title, i in examples.choose(before, after)
+        objects = scorer.objects(result.clean)
+        lost = objects[
+            scorer.found_objects(result.clean, result.clean) & ~scorer.found_objects(result.clean, result.attacked)
         ]
+        shown = []
+        for title, image in examples.choose(before, after):
+            own = lost[lost.images == image]
+            zooms = own[np.argsort(-own.scores)[: examples.ZOOMS]].zooms(["lost"] * examples.ZOOMS)
+            shown.append(self._example(title, image, victim, result, result.sources[image].folder, zooms))
+        return shown
+
+    def _example(
+        self, title: str, image: int, victim: int, result: Result, place: PurePosixPath, zooms: list[examples.Zoom]
+    ) -> dict[str, Any]:
+        """The panels of one image, whose attacked file is in `place`."""
+        scorer, name = self.analysis.scorers[victim], self.about.image_names[image]
+        captions = examples.Captions(scorer.category_names(), self.about.settings.get("conf"))
+        described = [
+            captions.of(scorer.results(image, side.predictions[image])) for side in (result.clean, result.attacked)
+        ]
+        path = self.folder.root / image_path(place, name)
+        return examples.example(title, name, self.about.picture(image), path, described, zooms)
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self.about.started + self.run.earlier_seconds
 
-    def _report(self, rows: list[Row], shown: list[dict], place: PurePosixPath, attacking: float) -> dict[str, Any]:
+    def _report(
+        self,
+        rows: list[Row],
+        shown: list[dict],
+        place: PurePosixPath,
+        attacking: float,
+        audit: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
         metric, headline = self.scorer.metric, self._headline(rows)
         # What all rows share is reported as it was really used: the floored budget, the attack's own step count.
         used = {key: rows[0][key] for key in ("attack", "eps", "steps", "target") if len({r[key] for r in rows}) == 1}
         doubts = [warning for row in rows for warning in row["warnings"]] + warnings.rising_curves(rows, metric)
+        doubts = [text for model in audit["models"] for text in model["warnings"]] if audit else doubts
         report: dict[str, Any] = {
             "format": FORMAT,
             "task": self.scorer.task,
@@ -194,15 +225,16 @@ class ReportWriter:
             "images": rows[0]["images"],
             "settings": self.about.settings | used | {"out": str(self.folder.root)} | rows[headline]["victim_settings"],
             "versions": _versions(),
-            "notes": list(dict.fromkeys(self.about.notes)),
+            "notes": list(dict.fromkeys([*self.about.notes, *self.scorer.bootstrap.notes])),
             "warnings": list(dict.fromkeys(doubts)),
             "headline": headline,
             **{key: rows[headline][key] for key in _HEADLINE_KEYS if key in rows[headline]},
             "seconds": {"attack": attacking, "total": self._elapsed()},
             "results": rows,
         }
-        if self.about.fail_under is not None:
-            report["gate"] = gate(report, self.about.fail_under)
+        report |= {"audit": audit} if audit else {}
+        if verdict := gate(report, self.about.fail_under, self.about.min_breaking_point):
+            report["gate"] = verdict
         self.folder.write_json(place / examples.FILE, shown)
         self.folder.write(place / "report.html", page.render(report, shown))
         self.folder.write_json(place / "report.json", report, indent=1)

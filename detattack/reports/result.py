@@ -13,6 +13,7 @@ from detattack.errors import InputError
 from detattack.reports import drawing, table
 from detattack.reports.flat_rows import class_rows, flat_rows
 from detattack.reports.row_files import RowFiles, require_stored
+from detattack.reports.terminal import summary
 
 _FIRST_LINES, _LAST_LINES = 25, 10
 """Of a long text form. The warnings stand at its end."""
@@ -79,7 +80,7 @@ class Report(dict[str, Any]):
 
     def __repr__(self) -> str:
         try:
-            lines = table.summary(self | {"settings": self["settings"] | {"out": self.folder}}).splitlines()
+            lines = summary(self | {"settings": self["settings"] | {"out": self.folder}}).splitlines()
         except (LookupError, TypeError):  # the dict is the user's to change
             return super().__repr__()
         if (hidden := len(lines) - _FIRST_LINES - _LAST_LINES) > 1:
@@ -93,7 +94,7 @@ class Report(dict[str, Any]):
             page = escape((self.folder / "report.html").read_text(encoding="utf-8"))
             return f'<iframe sandbox="" title="detattack report" style="{_FRAME_STYLE}" srcdoc="{page}"></iframe>'
         with suppress(LookupError, TypeError):
-            columns = table.columns(self)
+            columns = table.audit_columns(self) if "audit" in self else table.columns(self)
             lines = [_table_line("th", columns), *(_table_line("td", cells) for cells in zip(*columns.values()))]
             remarks = [f"<p>{kind}: {escape(text)}</p>" for kind in ("warning", "note") for text in self[f"{kind}s"]]
             return "\n".join(["<table>", *lines, "</table>", *remarks])

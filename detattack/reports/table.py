@@ -1,8 +1,12 @@
-"""A report's rows as a table of text, for the terminal and the page."""
+"""A report's figures as tables of text, for the terminal and the page."""
 
 from typing import Any
 
 from detattack.runs.condition import budget_text
+
+Row = dict[str, Any]
+Table = dict[str, list[str]]
+"""Each heading's cells."""
 
 LABELS = {"ap50": "AP50", "ap": "AP", "accuracy": "accuracy"}
 
@@ -12,22 +16,39 @@ def figure(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def drop(row: dict[str, Any], metric: str) -> str:
+def with_interval(block: Row, key: str, digits: int = 3, *, words: bool = False, unit: str = "") -> str:
+    """The figure `block[key]`, followed by its `unit` and by its interval if the block has one, in `words` or short."""
+    text, interval = figure(block[key], digits) + unit, block.get(f"{key}_interval", block.get("interval"))
+    if not interval:
+        return text
+    low, high = (figure(value, digits) for value in interval)
+    return f"{text} ({'95% interval ' * words}{low} to {high})"
+
+
+def drop(row: Row, metric: str) -> str:
     """The share of a row's clean `metric` that the attack took."""
     before, after = row["clean"][metric], row["adversarial"][metric]
     return f"{1 - after / before:.1%}" if before else "-"
 
 
-def columns(report: dict[str, Any]) -> dict[str, list[str]]:
-    """Each heading's cells. A column with nothing to say is left out."""
+def as_table(lines: list[dict[str, str]]) -> Table:
+    """Lines that have the same keys, by column. A column with nothing to say is left out."""
+    return (
+        {name: column for name in lines[0] if set(column := [line[name] for line in lines]) != {"-"}} if lines else {}
+    )
+
+
+def columns(report: dict[str, Any]) -> Table:
+    """The table of a run's rows."""
     rows, metric = report["results"], report["metric"]
     label, detection = LABELS[metric], report["task"] == "detection"
     transfer = any(row["surrogates"] != [row["victim"]] for row in rows)
 
-    def cells(row: dict[str, Any]) -> dict[str, str]:
+    def cells(row: Row) -> dict[str, str]:
         return {
             "attack": row["attack"],
             "eps": budget_text(row["eps"], row["norm"]),
+            "severity": str(row.get("severity") or "-"),
             "target": row["target"] or "-",
             "defence": row["defence"] or "-",
             "made on": (transfer and "+".join(row["surrogates"])) or "-",
@@ -37,30 +58,41 @@ def columns(report: dict[str, Any]) -> dict[str, list[str]]:
                 side: figure(row[side]["adversarial"][metric], 4) if side in row else "-"
                 for side in ("unaware", "aware")
             },
-            f"attacked {label}": figure(row["adversarial"][metric], 4),
+            f"attacked {label}": with_interval(row["adversarial"], metric, 4),
             "drop": drop(row, metric),
             "clean AP": figure(row["clean"].get("ap"), 4),
             "attacked AP": figure(row["adversarial"].get("ap"), 4),
-            "ASR": figure(row["asr"]),
+            "ASR": with_interval(row, "asr"),
             "fabricated": str(row["outcomes"]["fabricated"]) if detection else "-",
-            "pixels": figure(row["changed_pixels"], 0) if row["eps"] is None else "-",
+            "pixels": figure(row["changed_pixels"], 0) if row["eps"] is None and not row.get("severity") else "-",
             "queries": figure(row["queries"], 0),
             "SSIM": figure(row["ssim"]),
             "s/image": figure(row["seconds"]["attack"] / row["images"] or None),
         }
 
-    table = [cells(row) for row in rows]
-    return {heading: column for heading in table[0] if set(column := [row[heading] for row in table]) != {"-"}}
+    return as_table([cells(row) for row in rows])
 
 
-def summary(report: dict[str, Any]) -> str:
-    """What the command prints: the table, the notes and warnings, and where the page is."""
-    padded = [
-        [cell.ljust(max(map(len, (name, *cells)))) for cell in (name, *cells)]
-        for name, cells in columns(report).items()
-    ]
-    lines = ["  ".join(line).rstrip() for line in zip(*padded)]
-    remarks = [f"note: {note}" for note in report["notes"]] + [f"warning: {warning}" for warning in report["warnings"]]
-    seconds = report["seconds"]
-    closing = f"{report['images']} images in {seconds['total']:.1f} s ({seconds['attack']:.1f} s attacking)"
-    return "\n".join([*lines, *remarks, f"{closing}; see {report['settings']['out']}/report.html"])
+def audit_columns(report: dict[str, Any]) -> Table:
+    """The table of an audit's models."""
+    metric = report["metric"]
+
+    def cells(model: Row) -> dict[str, str]:
+        point, corruptions = model["breaking_point"], model["corruptions"]
+        return {
+            "model": model["name"],
+            f"clean {LABELS[metric]}": with_interval({**model, "interval": model["clean_interval"]}, f"clean_{metric}"),
+            "breaking point, dB": with_interval(point, "psnr", 1),
+            "RMS, grey levels": figure(point["rms"] and point["rms"] * 255),
+            **{f"at {budget_text(row['eps'], 'linf')}": figure(row[metric]) for row in model["linf"]},
+            "mPC": figure(corruptions["mpc"]),
+            "rPC": "-" if corruptions["rpc"] is None else f"{corruptions['rpc']:.1%}",
+        }
+
+    return as_table([cells(model) for model in report["audit"]["models"]])
+
+
+def as_text(table: Table) -> list[str]:
+    """The lines of a table, with its columns aligned."""
+    padded = [[cell.ljust(max(map(len, (name, *cells)))) for cell in (name, *cells)] for name, cells in table.items()]
+    return ["  ".join(line).rstrip() for line in zip(*padded)]

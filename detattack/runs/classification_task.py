@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detattack.classification.attacks import ATTACKS, AUTO, USUAL_COLOUR_EPS, USUAL_EPS
+from detattack.classification.attacks import ATTACKS, AUTO, LADDER, USUAL_COLOUR_EPS, USUAL_EPS
 from detattack.classification.classifier import BATCH_PIXELS
 from detattack.classification.job import ChipJob
 from detattack.classification.zoo import load_classifier
@@ -51,6 +51,7 @@ class ClassificationTask(Task):
 
     attacks = ATTACKS
     auto = AUTO
+    ladder = LADDER
 
     def __init__(self, settings: RunSettings, device: torch.device) -> None:
         super().__init__(settings, device)
@@ -154,7 +155,7 @@ class ClassificationTask(Task):
             return torch.from_numpy(angles)[:, None].to(clean)
 
         return ChipJob(
-            **plan.job_fields(clean, batch.names),
+            **plan.job_fields(clean, batch.names, clean[0].numel()),
             partners=self.partners(batch, self.labels, (clean.shape[2], clean.shape[3])),
             model=lambda images: torch.stack([self._logits(i, images) for i in surrogates]).mean(0),
             labels=torch.tensor(self.labels[batch.positions], device=self.device),
@@ -164,9 +165,11 @@ class ClassificationTask(Task):
         )
 
     def attack(
-        self, plan: Plan, surrogates: Sequence[int], batch: Batch, fitted: Weights
+        self, plan: Plan, surrogates: Sequence[int], batch: Batch, fitted: Weights, start: list[Picture] | None
     ) -> tuple[list[Picture], list[Record]]:
+        if filtered := plan.filtered(batch.pictures, batch.names):
+            return filtered, [{} for _ in filtered]
         job = self.job(plan, surrogates, batch)
-        job.fitted = fitted
+        job.fitted, job.start = fitted, to_tensor(start, self.device) if start else None
         result = plan.run(job, batch.names)
         return to_pictures(result.images), result.records()

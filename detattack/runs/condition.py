@@ -16,6 +16,8 @@ SAVED = "saved"
 AUTO = "auto"
 AWARE, UNAWARE = "aware", "unaware"
 """The attacks that do and do not know of the defence."""
+LADDER, LINF, CORRUPTED = "ladder", "linf", "corruptions"
+"""The parts of an audit."""
 
 _LONGEST_SLUG = 40
 
@@ -33,9 +35,14 @@ class Condition:
         target: the class, or the rule for classes, that the attack aims at.
         defence: what the images pass through before they are scored.
         folder: where its files are, below the run folder.
+        severity: of a corruption.
         members: by name: the attacks of `auto`, or `aware` and `unaware`.
         doubled: `auto`'s check on itself: its first member at twice the budget.
         keeps_images: False where only the predictions are stored.
+        keeps_changes: whether its perturbations are stored for a while, so that its images can still be made.
+        victims: the positions of the models that it is scored on. None means all of the run's victims.
+        starts_from: the leaf whose images its attack goes on from.
+        part: of an audit, the part that it belongs to.
     """
 
     name: str
@@ -46,9 +53,14 @@ class Condition:
     target: str | None = None
     defence: Defence | None = None
     folder: PurePosixPath = PurePosixPath()
+    severity: int | None = None
     members: dict[str, "Condition"] = field(default_factory=dict)
     doubled: "Condition | None" = None
     keeps_images: bool = True
+    keeps_changes: bool = False
+    victims: tuple[int, ...] | None = None
+    starts_from: "Condition | None" = None
+    part: str | None = None
 
     def leaves(self) -> Iterator["Condition"]:
         """The conditions below this one, or this one itself, that have images made for them."""
@@ -77,6 +89,7 @@ class Condition:
             "norm": None if eps is None else self.norm,
             "steps": plan.recipe.steps if plan and "steps" in plan.attack.reads else None,
             "target": self.target,
+            "severity": self.severity,
             "defence": self.defence and self.defence.name,
             "surrogates": [model_names[i] for i in self.surrogates],
         }
@@ -102,4 +115,4 @@ def budget_text(eps: float | None, norm: str | None) -> str:
     """A budget as tables and folder names show it."""
     if eps is None:
         return "-"
-    return f"{round(eps * 255)}/255" if norm == "linf" else f"L2 {eps:g}"
+    return {"linf": f"{round(eps * 255)}/255", "rms": f"RMS {eps * 255:.3g}/255"}.get(str(norm), f"L2 {eps:g}")

@@ -1,6 +1,7 @@
 """Detectors and detection data, as the run loop sees them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from detattack.data.class_names import Group, pair_up
 from detattack.data.detection_sets import load_detection_set
 from detattack.detection import defended, perturb
 from detattack.detection.adapters import load_detector
-from detattack.detection.attacks import ATTACKS, AUTO, USUAL_EPS
+from detattack.detection.attacks import ATTACKS, AUTO, LADDER, USUAL_EPS
 from detattack.detection.masks import MaskFolder
 from detattack.detection.targets import attacked_labels, default_target
 from detattack.errors import InputError, some
@@ -36,6 +37,7 @@ class DetectionTask(Task):
 
     attacks = ATTACKS
     auto = AUTO
+    ladder = LADDER
     usual_eps = USUAL_EPS
     data: DetectionSet
 
@@ -116,10 +118,10 @@ class DetectionTask(Task):
         return perturb.make_job(plan, [self.detectors[i] for i in surrogates], self._batch(plan, surrogates, batch))[0]
 
     def attack(
-        self, plan: Plan, surrogates: Sequence[int], batch: Batch, fitted: Weights
+        self, plan: Plan, surrogates: Sequence[int], batch: Batch, fitted: Weights, start: list[Picture] | None
     ) -> tuple[list[Picture], list[Record]]:
         models = [self.detectors[i] for i in surrogates]
-        return perturb.perturb(plan, models, self._batch(plan, surrogates, batch), fitted)
+        return perturb.perturb(plan, models, replace(self._batch(plan, surrogates, batch), start=start), fitted)
 
     def _batch(self, plan: Plan, surrogates: Sequence[int], batch: Batch) -> perturb.Batch:
         def objects(member: int) -> list[Detections]:

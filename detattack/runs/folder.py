@@ -110,6 +110,10 @@ class RunFolder:
         """Whether a run has written here."""
         return self._manifest.exists()
 
+    def has_batches(self) -> bool:
+        """Whether any work on images is stored here."""
+        return any(self.state.glob("batch-*.safetensors"))
+
     def bind(self) -> None:
         """Make the folder this run's. The first write does so; a run that fails before it leaves it free."""
         with self.turn("binding"):

@@ -74,6 +74,8 @@ def _settings(task: Task) -> dict[str, Any]:
         "full_scale": (data.full_scale, None),
         "attack": (run.attacks, ()),
         "eps": (run.budgets, ()),
+        "severity": (run.severities, ()),
+        "audit": (run.audit, False),
         "norm": (attack.norm, "linf"),
         "steps": (attack.steps, None),
         "step_size": (attack.step_size, None),

@@ -9,6 +9,7 @@ from detattack.core.attack import Plan, refuse_unread, resolve
 from detattack.errors import InputError
 from detattack.runs.condition import AUTO, AWARE, SAVED, UNAWARE, Condition, budget_text, slug, unique
 from detattack.runs.task import Task
+from detattack.settings import USUAL_SEVERITY
 
 _CONTROL = "noise"
 
@@ -20,16 +21,21 @@ def plan_run(task: Task) -> list[Condition]:
         conditions = [Condition(name=SAVED, defence=defence) for defence in defences]
     else:
         named = [resolve(task.attacks, name) for name in settings.attacks if name != AUTO]
-        refuse_unread(settings.attack, settings.attacks, named, fit_data=settings.fit_data)
+        refuse_unread(
+            settings.attack, settings.attacks, named, fit_data=settings.fit_data, severity=settings.severities
+        )
         sets, conditions = _surrogate_sets(settings.surrogates, len(settings.models)), []
         for name in settings.attacks:
             attack = resolve(task.attacks, _CONTROL if name == AUTO else name)
             budgets = [attack.budget(settings.attack.norm, eps, task.usual_eps) for eps in settings.budgets or [None]]
             distinct = {budget.eps: budget for budget in budgets}.values()
             targets = task.targets(attack) if "target" in attack.reads else [None]
+            severities = (settings.severities or [USUAL_SEVERITY]) if "severity" in attack.reads else [None]
             conditions += [
-                Condition(name=name, budget=budget, norm=settings.attack.norm, surrogates=s, target=t, defence=d)
-                for budget, s, t, d in product(distinct, sets, targets, defences)
+                Condition(
+                    name=name, budget=budget, norm=settings.attack.norm, surrogates=s, target=t, severity=v, defence=d
+                )
+                for budget, s, t, v, d in product(distinct, sets, targets, severities, defences)
             ]
     placed = [replace(condition, folder=folder) for condition, folder in zip(conditions, _folders(conditions, task))]
     return placed if settings.saved_images else [_filled(condition, task) for condition in placed]
@@ -57,6 +63,7 @@ def _folders(conditions: list[Condition], task: Task) -> list[PurePosixPath]:
             about["eps"] is not None and "eps" + budget_text(about["eps"], about["norm"]).removesuffix("/255"),
             "from-" + "+".join(about["surrogates"]),
             about["target"] and f"to-{about['target']}",
+            about["severity"] and f"severity{about['severity']}",
             about["defence"],
         ]
         for about in (condition.described(task.names) for condition in conditions)
@@ -68,7 +75,7 @@ def _folders(conditions: list[Condition], task: Task) -> list[PurePosixPath]:
 
 def _filled(condition: Condition, task: Task) -> Condition:
     """The condition with its plan, or with the members that it is the worst case of."""
-    if condition.defence is None:
+    if condition.defence is None or condition.severity:  # a corruption is the same whatever it knows
         return _with_attacks(condition, task, aware=False)
     members = {
         name: _with_attacks(replace(condition, folder=condition.folder / name), task, aware=name == AWARE)
@@ -80,7 +87,7 @@ def _filled(condition: Condition, task: Task) -> Condition:
 def _with_attacks(condition: Condition, task: Task, *, aware: bool) -> Condition:
     def plan_of(name: str) -> Plan:
         assert condition.budget is not None
-        settings = replace(task.settings.attack, target=condition.target)
+        settings = replace(task.settings.attack, target=condition.target, severity=condition.severity)
         return Plan(name, resolve(task.attacks, name), condition.budget, settings, condition.defence if aware else None)
 
     if condition.name != AUTO:

@@ -81,8 +81,8 @@ def what_changed(worker: Worker, finished: dict[int, list[int]], fitting: Fittin
 
 
 def _changed_model(worker: Worker, batch: Batch, stored: Ledger, exact: bool) -> str | None:
-    for leaf in {leaf.defence: leaf for leaf in worker.leaves}.values():
-        for victim in worker.task.victims:
+    for leaf in {(leaf.defence, leaf.victims): leaf for leaf in worker.leaves}.values():
+        for victim in leaf.victims or worker.task.victims:
             if not _same_predictions(batch.clean(victim, leaf.defence), stored, clean_key(leaf, victim), exact):
                 defence = f", or the defence {leaf.defence.name}," if leaf.defence else ""
                 return f"the model {worker.task.names[victim]}{defence} now predicts otherwise"
@@ -105,7 +105,7 @@ def _same_attack(
     worker: Worker, leaf: Condition, batch: Batch, stored: Ledger, exact: bool, fitting: FittingData | None
 ) -> bool:
     assert leaf.plan is not None
-    key, victim = str(leaf.folder), worker.task.victims[0]
+    key, victim = str(leaf.folder), (leaf.victims or worker.task.victims)[0]
     if key not in stored.records or stored.made.get("revisions", {}).get(key, 1) != leaf.plan.attack.revision:
         return False
     if leaf.plan.attack.fit and fitting:
@@ -120,7 +120,7 @@ def _same_attack(
         if not _same_predictions(found, stored, attacked_key(leaf, victim), exact):
             return False
     paths = [worker.folder.root / image_path(leaf.folder, name) for name in batch.names]
-    if not all(path.exists() for path in paths):
+    if not leaf.keeps_images or not all(path.exists() for path in paths):
         return True  # it keeps no images, or the batch will be made again
     before = [read_picture(path, colour=clean.shape[2] == 3) for path, clean in zip(paths, batch.pictures)]
     if (equal := all(map(np.array_equal, before, pictures))) or exact:

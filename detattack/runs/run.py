@@ -1,6 +1,6 @@
 """One run, from a task to a folder in which every batch is finished."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -23,32 +23,43 @@ from detattack.runs.worker import Worker
 
 
 @contextmanager
-def run(task: Task, ranks: Ranks, name: str) -> Iterator[FinishedRun]:
+def run(
+    task: Task,
+    ranks: Ranks,
+    name: str,
+    planner: Callable[[RunFolder], list[Condition]] | None = None,
+    *,
+    afresh: bool = False,
+) -> Iterator[FinishedRun]:
     """Do whatever the run folder still lacks, and hold the folder while the caller writes the report.
 
     Args:
         task: the models, data and settings.
         ranks: this process's place among those that share the work.
         name: for the progress bar, and for the folder if the user named none.
+        planner: gives the conditions where they depend on what the folder holds. By default the settings name them.
+        afresh: make every batch again, once the stored ones have been shown to be this run's.
     """
-    conditions, settings = plan_run(task), task.settings
-    leaves = [leaf for condition in conditions for leaf in condition.leaves()]
+    conditions, settings = [] if planner else plan_run(task), task.settings
     saved = SavedImages(settings.saved_images, task.items, settings.data.full_scale) if settings.saved_images else None
-    fitting = FittingData.choose(task) if any(leaf.plan and leaf.plan.attack.fit for leaf in leaves) else None
+    fitting = FittingData.choose(task) if _fitted(_leaves(conditions)) else None
     about = identity(task, fitting.other_items if fitting else [], saved.items if saved else [])
     batches, inputs = dict(enumerate(task.batches())), _inputs(task, saved, fitting)
     for root in [settings.out] if settings.out else default_roots(name, about):
         folder = RunFolder(root, about, ranks.rank)
         folder.refuse_overlap(inputs)
-        worker = Worker(task, leaves, folder, saved)
         with ExitStack() as held, gradients_on():
             try:
                 held.enter_context(folder.claimed())
+                conditions = planner(folder) if planner else conditions
+                worker = Worker(task, _leaves(conditions), folder, saved)
                 earlier = _reusable(worker, batches, fitting)
             except OtherRun:
                 if settings.out:
                     raise
                 continue
+            for number in earlier if afresh else ():
+                (folder.root / batch_file(number)).unlink()
             _work(worker, batches, fitting, ranks, name, done=len(earlier))
             ledger, earlier_seconds = Ledger(), 0.0
             for number in sorted(batches, key=lambda number: number not in earlier):
@@ -59,6 +70,10 @@ def run(task: Task, ranks: Ranks, name: str) -> Iterator[FinishedRun]:
             held.enter_context(folder.turn("report"))
             yield FinishedRun(folder, conditions, ledger, earlier_seconds if ranks.count == 1 else 0.0)
             return
+
+
+def _leaves(conditions: Sequence[Condition]) -> list[Condition]:
+    return [leaf for condition in conditions for leaf in condition.leaves()]
 
 
 def _inputs(task: Task, saved: SavedImages | None, fitting: FittingData | None) -> set[Path]:

@@ -20,7 +20,7 @@ from detattack.core.pixels import Picture, Size, resize, same_size_batches, to_t
 from detattack.core.randomness import global_seed
 from detattack.core.transforms import Partners
 from detattack.data.images import Item
-from detattack.runs.condition import unique
+from detattack.runs.condition import Condition, unique
 from detattack.runs.ledger import Prediction, Record
 from detattack.settings import DataSettings, Model, RunSettings
 
@@ -39,6 +39,7 @@ class Batch:
     reused_seconds: float = 0.0
     """The time that reusing clean predictions has saved so far."""
     _clean: dict[tuple[int, Defence | None], tuple[list[Prediction], float]] = field(default_factory=dict)
+    _reached: dict[Condition, list[Picture]] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -48,6 +49,18 @@ class Batch:
     def part(self, rows: Sequence[int]) -> "Batch":
         """Some of the images, as a batch of their own."""
         return Batch(self.task, [self.positions[row] for row in rows], [self.pictures[row] for row in rows])
+
+    def attacked(self, leaf: Condition, fitted: Weights) -> tuple[list[Picture], list[Record]]:
+        """The pictures that a leaf's attack makes, and a record of notes for each.
+
+        A rung of a ladder goes on from the one below, which must have been made for this batch just before.
+        """
+        assert leaf.plan is not None
+        start = self._reached.pop(leaf.starts_from) if leaf.starts_from else None
+        pictures, records = self.task.attack(leaf.plan, leaf.surrogates, self, fitted, start)
+        if leaf.keeps_changes:
+            self._reached[leaf] = pictures
+        return pictures, records
 
     def predict(self, model: int, pictures: list[Picture], defence: Defence | None) -> list[Prediction]:
         """What a model finds behind a defence, on `pictures` that stand for this batch's."""
@@ -70,6 +83,7 @@ class Task(ABC):
     Attributes:
         attacks: the table of attacks.
         auto: the attacks that `auto` tries.
+        ladder: the attacks that an audit tries on each rung, with their steps.
         usual_eps: the L∞ budget where the user gives none.
         models: the attacked models in their order, and then the victims that are not among them.
         names: what reports call each of `models`.
@@ -80,6 +94,7 @@ class Task(ABC):
 
     attacks: ClassVar[Mapping[str, Attack]]
     auto: ClassVar[Sequence[str]]
+    ladder: ClassVar[Mapping[str, int]]
     usual_eps: float
     items: list[Item]
 
@@ -93,7 +108,7 @@ class Task(ABC):
                 self.models.append(victim)
             scored.append(next(i for i, model in enumerate(self.models) if _same(victim, model)))
         self.victims = list(dict.fromkeys(scored))
-        self.names = unique(model.name or _default_name(model.source) for model in self.models)
+        self.names = unique(_told_apart(self.models))
 
     @cached_property
     def defences(self) -> list[Defence | None]:
@@ -103,9 +118,13 @@ class Task(ABC):
         names = unique(defence.name if defence else "none" for defence in found)
         return [defence and replace(defence, name=name) for defence, name in zip(found, names)]
 
-    def batches(self) -> list[list[int]]:
-        """Fixed by the data and the settings alone, so that a resumed or sharded run makes the same images."""
-        return same_size_batches([item.size for item in self.items], self.batch_length)
+    def batches(self, among: Sequence[int] | None = None) -> list[list[int]]:
+        """Positions in the items, or in `among`, which picks some of them.
+
+        They are fixed by the data and the settings alone, so that a resumed or sharded run makes the same images.
+        """
+        items = self.items if among is None else [self.items[i] for i in among]
+        return same_size_batches([item.size for item in items], self.batch_length)
 
     def batch_length(self, size: Size) -> int:
         """How many images of `size` are attacked at a time."""
@@ -165,9 +184,9 @@ class Task(ABC):
 
     @abstractmethod
     def attack(
-        self, plan: Plan, surrogates: Sequence[int], batch: Batch, fitted: Weights
+        self, plan: Plan, surrogates: Sequence[int], batch: Batch, fitted: Weights, start: list[Picture] | None
     ) -> tuple[list[Picture], list[Record]]:
-        """The attacked pictures of a batch, and a record of notes for each."""
+        """See `Batch.attacked`."""
 
 
 def _same(first: Model, second: Model) -> bool:
@@ -175,6 +194,18 @@ def _same(first: Model, second: Model) -> bool:
     files = [Path(model.source).resolve() for model in (first, second) if isinstance(model.source, str)]
     same_source = first.source is second.source or (len(files) == 2 and files[0] == files[1])
     return same_source and replace(first, source=None) == replace(second, source=None)
+
+
+def _told_apart(models: Sequence[Model]) -> list[str]:
+    """Files of one name, such as best.pt, also get the name of the nearest folder in which their paths differ."""
+    names = [model.name or _default_name(model.source) for model in models]
+    files = {i: Path(m.source).absolute() for i, m in enumerate(models) if isinstance(m.source, str) and not m.name}
+    for name in set(names):
+        twins = {i: path for i, path in files.items() if names[i] == name and path.is_file()}
+        differing = (parts for parts in zip(*(reversed(path.parts) for path in twins.values())) if len(set(parts)) > 1)
+        for (i, path), part in zip(twins.items(), next(differing, ())):
+            names[i] = part if part == path.name else f"{part}/{name}"
+    return names
 
 
 def _default_name(source: Any) -> str:

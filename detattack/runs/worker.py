@@ -12,6 +12,7 @@ from detattack.core.attack import Weights
 from detattack.core.pixels import Picture, distances
 from detattack.data.images import encode
 from detattack.errors import out_of_memory
+from detattack.runs.changes import change_path, packed_change
 from detattack.runs.condition import Condition
 from detattack.runs.fitting import read_fitted
 from detattack.runs.folder import RunFolder
@@ -75,11 +76,11 @@ class Worker:
             self._fitted[condition] = read_fitted(self.folder.root / fitted_file(condition))
         fits = self._fitted.get(condition, [{}])
         if len(fits) == 1:
-            return self.task.attack(plan, condition.surrogates, batch, fits[0])
+            return batch.attacked(condition, fits[0])
         results: dict[int, tuple[Picture, Record]] = {}
         for parity, fitted in enumerate(fits):
             if rows := [row for row, position in enumerate(batch.positions) if position % 2 == parity]:
-                results.update(zip(rows, zip(*self.task.attack(plan, condition.surrogates, batch.part(rows), fitted))))
+                results.update(zip(rows, zip(*batch.part(rows).attacked(condition, fitted))))
         return [results[row][0] for row in sorted(results)], [results[row][1] for row in sorted(results)]
 
     def _within_memory(self, batch: Batch, ledger: Ledger) -> None:
@@ -112,7 +113,7 @@ class Worker:
         ledger.records[str(condition.folder)].update(zip(batch.positions, records))
         self._wait()  # so that at most one batch of pictures is queued
         self._writing = self._writer.submit(self._save, condition, batch, pictures, records)
-        for victim in self.task.victims:
+        for victim in condition.victims or self.task.victims:
             for key, found in (
                 (attacked_key, batch.predict(victim, pictures, condition.defence)),
                 (clean_key, batch.clean(victim, condition.defence)),
@@ -125,9 +126,11 @@ class Worker:
 
     def _save(self, condition: Condition, batch: Batch, pictures: list[Picture], records: list[Record]) -> None:
         for name, clean, attacked, record in zip(batch.names, batch.pictures, pictures, records):
-            record.update(distances(clean, attacked))
+            record.update(distances(clean, attacked, with_ssim=condition.keeps_images or not condition.part))
             if condition.keeps_images:
                 self.folder.write(image_path(condition.folder, name), encode(attacked))
+            if condition.keeps_changes:
+                self.folder.write(change_path(condition.folder, name), packed_change(clean, attacked))
 
     def _commit(self, images: Future | None, number: int, ledger: Ledger) -> None:
         if images:

@@ -96,3 +96,14 @@ def test_a_copy_that_differs_from_the_users_model_is_not_used(fault):
     ours, theirs = (torch.autograd.grad(each(leaf).float().square().sum(), leaf)[0] for each in (copies.fast, model))
     assert torch.allclose(copies.model(X), model(X), atol=1e-5)
     assert torch.allclose(ours, theirs, atol=0.05)
+
+
+def test_the_gradient_through_batchnorm_is_right_for_one_image_that_becomes_tokens():
+    generator = torch.Generator().manual_seed(0)
+    image, weights = (
+        torch.rand(1, 8, 4, 4, generator=generator).requires_grad_(),
+        torch.rand(1, 20, 8, generator=generator),
+    )
+    tokens = frozen_copy(nn.BatchNorm2d(8), torch.device("cpu"))(image).flatten(2).transpose(1, 2)
+    (gradient,) = torch.autograd.grad((torch.cat([tokens, torch.zeros(1, 4, 8)], 1) * weights).sum(), image)
+    assert torch.allclose(gradient.flatten(2).transpose(1, 2), weights[:, :16], atol=1e-4)

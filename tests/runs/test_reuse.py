@@ -117,7 +117,7 @@ def test_finished_format_1_runs_open_with_nothing_to_redo(stored, monkeypatch):
     again = detattack.attack_classifier(
         "classifier.pt", "chips", attack="mi-fgsm", eps=0.1, device="cpu", out="classified", quiet=True
     )
-    assert (again["clean"]["accuracy"], again["adversarial"]) == (1, before["adversarial"])
+    assert (again["clean"]["accuracy"], again["adversarial"]["confusion"]) == (1, before["adversarial"]["confusion"])
 
 
 def test_an_unfinished_format_1_run_resumes(stored):

@@ -56,15 +56,16 @@ def test_the_same_seed_gives_the_same_files(detect, tmp_path):
 
 
 def test_several_conditions_and_victims(detect, tmp_path):
-    twin = shutil.copy(demo.DETECTOR, tmp_path)
+    (tmp_path / "copy").mkdir()
+    twin = shutil.copy(demo.DETECTOR, tmp_path / "copy")
     rows = detect(attack="vanishing,noise", eps="2/255,0.03", victim=[demo.DETECTOR, twin], steps=3, limit=2)["results"]
     assert [row["folder"] for row in rows[::2]] == ["vanishing_eps2", "vanishing_eps7", "noise_eps2", "noise_eps7"]
-    assert [row["victim"] for row in rows[:2]] == ["demo_detector", "demo_detector-2"]
+    assert [row["victim"] for row in rows[:2]] == ["data/demo_detector", "copy/demo_detector"]
     assert rows[2]["adversarial"] == rows[3]["adversarial"]
     assert rows[2]["adversarial"]["ap50"] < rows[6]["adversarial"]["ap50"]
     own = tmp_path / "run" / rows[2]["folder"]
     assert json.loads((own / "report.json").read_text())["settings"]["eps"] == 7 / 255
-    assert (own / "victims/demo_detector-2/adversarial.json").exists()
+    assert (own / "victims/copy-demo_detector/adversarial.json").exists()
 
 
 def test_without_labels_the_clean_detections_are_the_truth(detect, scenes):

@@ -1,0 +1,57 @@
+"""Whether the audit's breaking point is tight, what an audit costs, and the audits that the manual shows."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import detattack
+from benchmarks.common import DETECTORS, arguments, detect, every, models, peak_gigabytes, row, scratch, target
+from detattack.reports.terminal import summary
+
+STEPS, UNDER, OVER = 30, 0.8, 1.25
+
+
+def audited(**options: Any) -> detattack.Report:
+    with scratch() as out:
+        return detattack.audit(
+            out=out, quiet=True, **{name: value for name, value in options.items() if name != "victim"}
+        )
+
+
+def tight_and_cheap(shared: Path, data: Path, step: int) -> None:
+    options = {"data": data, **models(shared, ["yolov5nu"])}
+    detect(**options, limit=1)  # so that neither time holds the imports
+    start = time.process_time()
+    detect(**options)
+    one_run, memory = time.process_time() - start, peak_gigabytes()
+    report = audited(**options)
+    target(
+        f"{report['images']} images: the audit's processor time, in default runs",
+        (time.process_time() - start) / one_run - 1,
+        at_most=10,
+    )
+    row("peak memory after the default run and after the audit, GB", memory, peak_gigabytes())
+    print(summary(report))
+    rms = report["audit"]["models"][0]["breaking_point"]["rms"]
+    rows = detect(norm="rms", eps=[UNDER * rms, OVER * rms], steps=STEPS, **options)["results"]
+    under, over = (each["adversarial"]["ap50"] / each["clean"]["ap50"] for each in rows)
+    target(f"share of AP50 that {STEPS} steps leave at {UNDER} of the breaking point", under, at_least=0.5)
+    target(f"the same at {OVER}", over, at_most=0.5)
+
+
+def visdrone(shared: Path, data: Path, step: int) -> None:
+    print(summary(audited(data=data, **models(shared, list(DETECTORS)))))
+
+
+def coco(shared: Path, data: Path, step: int) -> None:
+    pair = [shared / "weights/yolov5n_coco.pt", "hf:facebook/detr-resnet-50"]
+    images = len(list((shared / "data/coco").rglob("*.jpg")))
+    print(summary(audited(model=pair, data=shared / "data/coco", sample=-(-images // step))))
+
+
+if __name__ == "__main__":
+    parts = {"tight": tight_and_cheap, "visdrone": visdrone, "coco": coco}
+    args = arguments(__doc__, list(parts), every=6)
+    with scratch() as folder:
+        for part in args.parts:
+            parts[part](args.shared, every(args.every, args.shared, folder), args.every)
