@@ -133,7 +133,7 @@ def test_a_forks_own_layers_need_its_source_or_its_live_module(forks, kind, name
     assert_same_candidates(adapter(path, model_code=FORK), model)
     hub = nn.Module()  # AutoShape around DetectMultiBackend
     hub.model = nn.Module()
-    hub.model.model = model
+    hub.model.model, hub.classes = model, model.names
     assert_same_candidates(adapter(hub), model)
 
 

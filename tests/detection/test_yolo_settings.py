@@ -149,6 +149,11 @@ def test_a_grey_model_sees_a_picture_as_ultralytics_converts_it(tmp_path):
     detector = adapter(saved(model, tmp_path / "a.pt"))
     for picture in (NOISE[0], resize(NOISE[1], (131, 75))):
         assert_same_rows(ours(detector, picture), theirs(model, picture))
+    colour, grey = (
+        to_tensor([picture]) for picture in (NOISE[0], np.array(Image.fromarray(NOISE[0]).convert("L").convert("RGB")))
+    )
+    layout = detector.layout((64, SIDE))
+    assert torch.allclose(*(detector.candidates(each, layout)[0].logits for each in (colour, grey)), atol=0.1)
     assert_yields(detector, prefixes=["tog-"])
 
 

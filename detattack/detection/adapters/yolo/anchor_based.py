@@ -46,7 +46,11 @@ _FOCAL_ALPHA = 0.25
 
 
 def find_head(model: nn.Module) -> Any:
-    """The last module of `model` that has (level, anchor, 2) anchors, or None."""
+    """The last module of `model` that has (level, anchor, 2) anchors, or None.
+
+    Args:
+        model: a whole network.
+    """
     heads = (module for module in model.modules() if _has_anchors(module))
     return next(reversed(list(heads)), None)
 

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,10 +29,11 @@ _USUAL_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5, "angle": 1.0}
 """ultralytics' default weights of the loss's parts, for a model that records none."""
 _ONE_TO_ONE_ASSIGNMENT = {"tal_topk": 7, "tal_topk2": 1}
 """How ultralytics trains the NMS-free head: an object gets the best one of its seven best cells."""
+_LEAST_ANGLE = -math.pi / 4
+"""Before YOLO26, an oriented head squashes its angle into the half turn that starts here."""
 _STOCK_FORWARDS = [
     (kind.forward, kind.forward_head)
-    for name in ("Detect", "Segment", "Segment26", "Pose", "Pose26", "OBB", "OBB26")
-    for kind in [getattr(modules.head, name)]
+    for kind in attrgetter("Detect", "Segment", "Segment26", "Pose", "Pose26", "OBB", "OBB26")(modules.head)
 ]
 
 
@@ -58,7 +60,11 @@ class Cells:
 
 
 def by_cell(maps: Sequence[Tensor]) -> Tensor:
-    """(batch, cell, channel) in float32, from a (batch, channel, row, column) map for each level."""
+    """(batch, cell, channel) in float32.
+
+    Args:
+        maps: (batch, channel, row, column) for each level.
+    """
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in maps], 1).float()
 
 
@@ -146,7 +152,11 @@ class CellDetector(YoloDetector):
 
 
 def is_stock(head: nn.Module) -> bool:
-    """Whether `head` is one of ultralytics' own for boxes, segmentation, poses or oriented boxes."""
+    """Whether `head` is one of ultralytics' own for boxes, segmentation, poses or oriented boxes.
+
+    Args:
+        head: a model's last layer. A subclass counts unless it changes the forward pass.
+    """
     return (type(head).forward, getattr(type(head), "forward_head", None)) in _STOCK_FORWARDS
 
 
@@ -194,7 +204,7 @@ class AnchorFreeDetector(CellDetector):
 
         def angles() -> Tensor:
             raw = _run(network.angle, features)
-            return raw if self._raw_angles else (raw.sigmoid() - 1 / 4) * math.pi
+            return raw if self._raw_angles else raw.sigmoid() * math.pi + _LEAST_ANGLE
 
         logits = _run(network.classes, features)
         return Cells(features, logits, lambda: _run(network.box, features), angles if self.oriented else None)

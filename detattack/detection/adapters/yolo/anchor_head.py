@@ -46,7 +46,11 @@ class AnchorHead(nn.Module):
     stride: Tensor
 
     def maps(self, features: list[Tensor]) -> list[Tensor]:
-        """For each level, (batch, anchor × channel, row, column)."""
+        """For each level, (batch, anchor × channel, row, column).
+
+        Args:
+            features: the maps that feed the head, the finest first.
+        """
         return [conv(level) for conv, level in zip(self.m, features)]
 
     def forward(self, features: list[Tensor]) -> Any:

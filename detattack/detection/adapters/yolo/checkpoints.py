@@ -55,7 +55,11 @@ _BUILD_IT = "build the model in Python and pass it, or give --model FILE.py:NAME
 
 
 def attributes(value: Any) -> Mapping[str, Any]:
-    """The entries of a mapping, or the attributes of an object or of its record. Anything else has none."""
+    """The entries of a mapping, or the attributes of an object or of its record. Anything else has none.
+
+    Args:
+        value: a mapping, a namespace, or an `Inert` record of one.
+    """
     found = value.state if isinstance(value, Inert) else value
     return found if isinstance(found, Mapping) else getattr(found, "__dict__", {})
 

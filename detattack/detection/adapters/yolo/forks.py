@@ -21,7 +21,11 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 def find_head(model: Any) -> Any:
-    """The last module of `model` that has classes and distance bins, or None."""
+    """The last module of `model` that has classes and distance bins, or None.
+
+    Args:
+        model: a whole network.
+    """
     heads = [module for module in model.modules() if hasattr(module, "nc") and hasattr(module, "reg_max")]
     return heads[-1] if heads else None
 
@@ -90,7 +94,8 @@ class ForkDetector(CellDetector):
             angles = (lambda: raw["angle"].transpose(1, 2).float()) if self.oriented else None
             return Cells(raw["feats"], logits, lambda: distances, angles)
         distances, logits = by_cell(raw).split((4 * self._bins, self.head_classes), 2)
-        return Cells(raw, logits, lambda: distances, (lambda: output[1].mT.float()) if self.oriented else None)
+        angles = (lambda: output[1].transpose(1, 2).float()) if self.oriented else None  # they follow the levels
+        return Cells(raw, logits, lambda: distances, angles)
 
     @torch.no_grad()
     def _decodes_as_usual(self, network: Any) -> bool:

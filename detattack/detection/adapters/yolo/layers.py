@@ -29,7 +29,11 @@ class Layers(nn.Module):
 
 
 def without_head(layers: Sequence[Any]) -> Layers:
-    """The network that returns the feature maps which the last of `layers` would be given."""
+    """The network that returns the feature maps which the last of `layers` would be given.
+
+    Args:
+        layers: a model's whole list, with its head last.
+    """
     *body, head = layers
     collect: Any = nn.Identity()
     collect.f = head.f
@@ -38,7 +42,11 @@ def without_head(layers: Sequence[Any]) -> Layers:
 
 @contextmanager
 def as_in_training(*parts: nn.Module) -> Iterator[None]:
-    """For a while, `parts` of a frozen network answer with raw logits. Their submodules stay in evaluation mode."""
+    """For a while, `parts` of a frozen network answer with raw logits. Their submodules stay in evaluation mode.
+
+    Args:
+        parts: a head, or modules inside it.
+    """
     for part in parts:
         part.training = True
     try:

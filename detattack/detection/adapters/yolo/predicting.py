@@ -99,7 +99,11 @@ class Predicting:
         return always | {name: value for name, value in unusual.items() if value}
 
     def letterbox(self, size: Size) -> Layout:
-        """How a picture of `size` is resized and padded when it is given alone."""
+        """How a picture of `size` is resized and padded when it is given alone.
+
+        Args:
+            size: the picture's height and width.
+        """
         if not self.like_val:
             return yolo_steps.letterbox(size, self.imgsz, self.stride)
         side = self.imgsz[0]

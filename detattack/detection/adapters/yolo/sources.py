@@ -33,9 +33,12 @@ class Source:
     overrides: Mapping[str, Any]
 
     def names(self, count: int) -> list[str]:
-        """The classes that the model reports, given the `count` of its head's.
+        """The classes that the model reports.
 
         Older releases left the data set's names, and some its outputs too, in a model trained with `single_cls`.
+
+        Args:
+            count: the number of its head's classes.
         """
         names = self.about.get("names")
         if isinstance(names, Mapping):
@@ -47,7 +50,11 @@ class Source:
         return [str(name) for name in names or range(count)]
 
     def inside(self, ensemble: "Source") -> "Source":
-        """This model as a member of an `ensemble`, whose own records count before the member's."""
+        """This model as a member of an `ensemble`, whose own records count before the member's.
+
+        Args:
+            ensemble: what is recorded about the whole.
+        """
         about, training = {**self.about, **ensemble.about}, {**self.training, **ensemble.training}
         return Source(self.network, about, training, ensemble.overrides)
 
@@ -75,14 +82,16 @@ def source_of(model: nn.Module, checkpoint: Mapping[str, Any]) -> Source:
         inner = next((model._modules[name] for name in _INNER if name in model._modules), None)
         if inner is None or isinstance(inner, nn.Sequential):
             break
-        overrides = {new: getattr(model, old) for old, new in _AUTOSHAPE.items() if _has(model, old)} | overrides
+        if any(_has(model, name) for name in _AUTOSHAPE if name != "classes"):  # which alone may be their names
+            overrides = {new: getattr(model, old) for old, new in _AUTOSHAPE.items() if _has(model, old)} | overrides
         model = inner
     # A YOLO object goes on with the head that its last prediction used.
     last_used = attributes(attributes(about.get("predictor")).get("args"))
     overrides = {"nms": last_used.get("nms"), **attributes(about.get("overrides")), **overrides}
-    records = {**attributes(about.get("ckpt")), **checkpoint}  # YOLOv5's loader keeps the checkpoint as `ckpt`
-    training = {**attributes(about.get("args")), **attributes(records.get("opt"))}
-    return Source(model, about, training | dict(attributes(checkpoint.get("train_args"))), overrides)
+    entries = {**attributes(about.get("ckpt")), **checkpoint}  # a YOLO object keeps its checkpoint
+    records = about.get("args"), entries.get("opt"), entries.get("train_args")  # YOLOv5 writes `opt`
+    training = {name: value for record in records for name, value in attributes(record).items()}
+    return Source(model, about, training, overrides)
 
 
 def _has(wrapper: nn.Module, name: str) -> bool:

@@ -15,6 +15,8 @@ _MASKED = -100
 
 
 class ChannelAttentionModule(nn.Module):
+    """CBAM's weight for each channel."""
+
     shared_MLP: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
@@ -22,6 +24,8 @@ class ChannelAttentionModule(nn.Module):
 
 
 class SpatialAttentionModule(nn.Module):
+    """CBAM's weight for each pixel."""
+
     conv2d: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
@@ -29,6 +33,8 @@ class SpatialAttentionModule(nn.Module):
 
 
 class CBAM(nn.Module):
+    """The convolutional block attention module (Woo et al. 2018)."""
+
     channel_attention: nn.Module
     spatial_attention: nn.Module
 
@@ -55,6 +61,8 @@ class TransformerLayer(nn.Module):
 
 
 class Mlp(nn.Module):
+    """Swin's feed-forward layers."""
+
     fc1: nn.Module
     act: nn.Module
     fc2: nn.Module
@@ -64,6 +72,8 @@ class Mlp(nn.Module):
 
 
 class WindowAttention(nn.Module):
+    """Self-attention inside each window, with a bias for each relative position."""
+
     num_heads: int
     qkv: nn.Module
     proj: nn.Module
@@ -80,6 +90,8 @@ class WindowAttention(nn.Module):
 
 
 class SwinTransformerLayer(nn.Module):
+    """Attention in windows, which every second layer shifts."""
+
     window_size: int
     shift_size: int
     norm1: nn.Module
@@ -113,6 +125,8 @@ class SwinTransformerLayer(nn.Module):
 
 
 class SwinTransformerBlock(nn.Module):
+    """Swin layers, after a convolution where the width changes."""
+
     conv: nn.Module | None
     tr: nn.Module
 
@@ -133,12 +147,14 @@ class CLLA(nn.Module):
         patches = F.pad(fine, [side // 2 - 1] * 4).unfold(2, side, 2).unfold(3, side, 2)[:, :, :rows, :columns]
         tokens = patches.flatten(4).movedim(1, 4)
         query = self.q(coarse.movedim(1, 3))[:, :, :, None]
-        # The paper reflects the likenesses about their mean. A softmax ignores the shift, so negating is the same.
+        # The original reflects the likenesses about their mean. A softmax ignores the shift, so negating is the same.
         weights = (-(query * self.k(tokens)).sum(4, keepdim=True) / side).softmax(3)
         return ((weights * self.v(tokens)).sum(3).movedim(3, 1) + coarse) / 2
 
 
 class CLLABlock(nn.Module):
+    """Brings both maps to one width, joins them, and predicts a level."""
+
     conv1: nn.Module
     conv2: nn.Module
     att: nn.Module
