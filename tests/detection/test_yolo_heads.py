@@ -13,6 +13,7 @@ from detattack.core.boxes import Detections, Objects, enclosing
 from detattack.core.pixels import resize, to_tensor
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters.base import Layout
+from tests.conftest import calm
 from tests.detection.yolo_models import (
     CPU,
     NOISE,
@@ -30,7 +31,7 @@ from tests.detection.yolo_models import (
 # isort: split
 from ultralytics.cfg import get_cfg
 from ultralytics.nn.modules import Detect
-from ultralytics.nn.tasks import Ensemble
+from ultralytics.nn.tasks import Ensemble, YOLOEModel
 
 HEADS = ["Detect", "Segment", "Pose", "OBB", "RTDETRDecoder", "WorldDetect"]
 NMS_FREE = ["Detect", "Segment26", "Pose26", "OBB26"]
@@ -168,6 +169,19 @@ def test_rtdetrs_gradient_is_the_slope_of_its_scores(models):
         step = 2e-3 * gradient / gradient.norm()
         slope = (value(inputs + step) - value(inputs - step)) / 2
         assert slope.item() == pytest.approx((gradient * step).sum().item(), rel=0.05)
+
+
+def test_a_yoloe_needs_its_prompts():
+    design = {"nc": 3, "backbone": [[-1, 1, "Conv", [16, 3, 2]]] * 5}
+    torch.manual_seed(0)
+    network = YOLOEModel(design | {"head": [[[2, 3, 4], 1, "YOLOEDetect", ["nc", 512, True]]]}, verbose=False)
+    with pytest.raises(InputError, match=r"no prompts.*set_classes"):
+        adapter(network)
+    network.pe = torch.randn(1, 3, 512)
+    detector, inputs = adapter(calm(network, to_tensor(NOISE))), to_tensor(NOISE[:1])
+    (head,) = detector.candidates(inputs, detector.layout((64, SIDE)))
+    assert torch.allclose(head.logits, network(inputs)[1]["scores"].transpose(1, 2), atol=1e-3)
+    detattack.check_detector(adapter(network, imgsz=SIDE), NOISE[:1])
 
 
 class ChangedDetect(Detect):

@@ -10,6 +10,7 @@ from torchvision.ops import box_convert
 from detattack.detection.adapters.base import Candidates, Layout
 from detattack.detection.adapters.yolo.anchor_free import CellDetector, Cells, by_cell
 from detattack.detection.adapters.yolo.base import Decoded
+from detattack.detection.adapters.yolo.compat import tasks
 from detattack.detection.adapters.yolo.layers import as_in_training
 from detattack.detection.adapters.yolo.sources import Source
 from detattack.errors import InputError, out_of_memory
@@ -67,6 +68,8 @@ class ForkDetector(CellDetector):
         head = find_head(source.network)
         if hasattr(head, "lrpc"):
             raise InputError("a prompt-free YOLOE, whose candidates change from image to image, is not supported")
+        if isinstance(source.network, tasks.YOLOEModel) and not head.is_fused and source.about.get("pe") is None:
+            raise InputError("a YOLOE with no prompts, which detects nothing; call its `set_classes` first")
         super().__init__(source, settings, head)
         self._choose_head(source, settings, head, nms_free_first=bool(getattr(head, "end2end", False)))
         if getattr(head, "one2one_cv2", None) is not None:
