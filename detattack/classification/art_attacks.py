@@ -66,11 +66,14 @@ def _generated(job: ChipJob, build: Callable[[Any, dict[str, Any]], Any]) -> Per
 
 def square(job: ChipJob) -> Perturbed:
     # Each of ART's iterations makes three queries.
+    """Square Attack (Andriushchenko et al. 2020), within the `queries` setting."""
     rounds = max((job.settings.queries or USUAL_QUERIES) // 3 - 1, 1)
     return _generated(job, lambda evasion, shared: evasion.SquareAttack(**shared, max_iter=rounds, verbose=False))
 
 
 def autoattack(job: ChipJob) -> Perturbed:
+    """AutoAttack (Croce and Hein 2020), with the members that ART gives it."""
+
     def build(evasion: Any, shared: dict[str, Any]) -> Any:
         attack = evasion.AutoAttack(**shared, eps_step=2 * shared["eps"])
         if shared["estimator"].nb_classes < _CLASSES_FOR_RATIO_LOSS:
@@ -101,6 +104,7 @@ def _patch_attack(job: ChipJob, rounds: int) -> tuple[Any, np.ndarray]:
 
 
 def fit_patch(draw: Callable[[], ChipJob]) -> Weights:
+    """Train one adversarial patch (Brown et al. 2017) on a job that `draw` gives."""
     job = draw()
     with global_seed(job.rng.seeds()[0], job.clean.device):
         attack, labels = _patch_attack(job, job.recipe.steps)
@@ -109,6 +113,7 @@ def fit_patch(draw: Callable[[], ChipJob]) -> Weights:
 
 
 def patch(job: ChipJob) -> Perturbed:
+    """Paste the fitted patch on each chip."""
     with global_seed(job.rng.seeds()[0], job.clean.device):
         attack, _ = _patch_attack(job, 1)
         images = attack.apply_patch(

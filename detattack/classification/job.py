@@ -12,6 +12,8 @@ from detattack.core.transforms import Transform, View, copies
 
 @dataclass(kw_only=True)
 class ChipJob(Job):
+    """A `Job` on a classifier: its `model`, each chip's true class (`labels`), and the `target` class if any."""
+
     model: Callable[[Tensor], Tensor]
     """The ensemble's mean logits."""
     labels: Tensor
@@ -22,10 +24,12 @@ class ChipJob(Job):
 
     @property
     def everyone(self) -> list[int]:
+        """The positions of all chips in the batch."""
         return list(range(len(self.clean)))
 
     @property
     def pixel_budget(self) -> int:
+        """The most pixels that a sparse attack may change: 2% unless the user says otherwise."""
         return self.settings.pixels or max(self.clean[0, 0].numel() // 50, 1)
 
     def query(self, images: Tensor, owners: list[int]) -> Tensor:
@@ -50,6 +54,7 @@ class ChipJob(Job):
 
     def fooled(self, logits: Tensor, owners: list[int]) -> Tensor:
         # The slack keeps a success from being undone by rounding in another batch.
+        """Whether the attack has succeeded, for the `logits` of images that derive from the chips at `owners`."""
         return self.resistance(logits, owners, hard=True) < -1e-3
 
     @torch.no_grad()

@@ -37,8 +37,10 @@ def _training_batch(job: ChipJob) -> TrainingBatch:
 
 
 def fit_generator(draw: Callable[[], ChipJob], *, discriminator: bool) -> Weights:
+    """Train a generator on the jobs that `draw` gives, with or without a `discriminator`."""
     return train_generator(lambda: _training_batch(draw()), rate=1e-3, discriminator=discriminator)
 
 
 def generated(job: ChipJob) -> Perturbed:
+    """Apply the fitted generator."""
     return job.result(generate(job))

@@ -26,6 +26,8 @@ _SCHEDULES = {
 
 @dataclass
 class Trained:
+    """A trained `network`, the `preprocessing` that it expects, and its `accuracy`."""
+
     network: nn.Module
     preprocessing: Preprocessing
     accuracy: float | None

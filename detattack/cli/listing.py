@@ -17,6 +17,7 @@ def _names(title: str, names: Iterable[str]) -> str:
 
 
 def listing() -> str:
+    """The text that names the attacks, their parts, the defences and the architectures."""
     sections = []
     for title, table in (
         ("Detector attacks (det)", DETECTOR_ATTACKS),

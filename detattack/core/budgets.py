@@ -22,6 +22,7 @@ _CHUNK = 2**22
 
 def l2_norm(values: Tensor) -> Tensor:
     # torch's own vector norm sums serially in single precision, and is off by 0.1% on a large image.
+    """Each image's Euclidean norm, shaped to broadcast over the batch."""
     return values.square().sum((1, 2, 3), keepdim=True).sqrt()
 
 
@@ -38,16 +39,20 @@ def unit_mean(values: Tensor) -> Tensor:
 
 
 def unit_max(values: Tensor) -> Tensor:
+    """Each image scaled to a largest absolute value of 1; zero stays zero."""
     return _divided(values, values.abs().amax((1, 2, 3), keepdim=True))
 
 
 def unit_length(values: Tensor) -> Tensor:
+    """Each image scaled to a Euclidean norm of 1; zero stays zero."""
     values = unit_max(values)  # the squares of a tiny gradient would underflow
     return _divided(values, l2_norm(values))
 
 
 class Budget(Protocol):
     @property
+    """How far an image may move."""
+
     def eps(self) -> float:
         """The radius really used."""
 

@@ -14,6 +14,8 @@ Fitness = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 @dataclass
 class Evolved:
+    """For each image: its best `genes`, their `cost`, whether they `solved` it, and the `queries` spent."""
+
     genes: Tensor
     cost: Tensor
     solved: Tensor

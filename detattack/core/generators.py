@@ -79,6 +79,7 @@ def train_generator(batches: Callable[[], TrainingBatch], *, rate: float, discri
 
 @torch.no_grad()
 def generate(job: Job, attention: Tensor | float = 1.0) -> Tensor:
+    """The job's images as its fitted generator perturbs them, with each pixel's change weighted by `attention`."""
     with torch.device("meta"):
         generator = UNet(job.clean.shape[1])
     generator.load_state_dict(job.fitted, assign=True)

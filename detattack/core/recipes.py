@@ -35,22 +35,33 @@ def shrinking(first: float, last: float) -> Schedule:
 
 
 def constant(length: float) -> Schedule:
+    """Steps of one `length`."""
     return lambda step, steps, eps: length
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """How a gradient attack moves.
+
+    Args:
+        rule: turns gradients into directions.
+        transforms: the gradient is averaged over their copies of the image.
+        smoothing: is applied to each gradient before the rule sees it.
+        schedule: gives each step's length.
+        steps: their number.
+        random_start: start anywhere within the budget, and not at the clean image.
+        rounded: under L∞, show the model whole grey levels at every step. The fractions stay as the search's memory.
+        normalise: turns a direction into a step of unit length. By default it is the budget's own norm.
+    """
+
     rule: Rule = rules.plain
     transforms: tuple[Transform, ...] = ()
     smoothing: Callable[[Tensor], Tensor] | None = None
-    """Applied to each gradient before the rule sees it."""
     schedule: Schedule = even
     steps: int = 10
     random_start: bool = False
     rounded: bool = False
-    """Under L∞, show the model whole grey levels at every step, and keep the fractions only as the search's memory."""
     normalise: Callable[[Tensor], Tensor] | None = None
-    """Turns a direction into a step of unit length; the budget's own norm by default."""
 
     @property
     def is_plain(self) -> bool:

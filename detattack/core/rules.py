@@ -13,7 +13,15 @@ from detattack.core.randomness import Randomness
 
 @dataclass
 class State:
-    """What a rule may read. The loop updates `x` and `alpha` before it asks for the next direction."""
+    """What a rule may read. The loop updates `x` and `alpha` before it asks for the next direction.
+
+    Args:
+        x: the present images.
+        alpha: the length of the coming step.
+        gradient: gives the objective's gradient at any images.
+        budget: how far the images may move.
+        rng: a random stream for each image.
+    """
 
     x: Tensor
     alpha: float
@@ -26,6 +34,7 @@ Rule = Callable[[State], Iterator[Tensor]]
 
 
 def plain(state: State) -> Iterator[Tensor]:
+    """The gradient itself, as in PGD."""
     while True:
         yield state.gradient(state.x)
 

@@ -22,7 +22,15 @@ Partners = Callable[[int, np.random.Generator], Tensor]
 
 @dataclass(frozen=True)
 class View:
-    """One transformed copy of those images of the batch that are still being attacked."""
+    """One transformed copy of those images of the batch that are still being attacked.
+
+    Args:
+        images: (row, channel, height, width).
+        index: each row's position in the whole batch.
+        rng: a random stream for each row.
+        warps: how the transforms so far have moved the pixels.
+        partners: draws other images of the data set, where there is one.
+    """
 
     images: Tensor
     index: list[int]
@@ -31,9 +39,11 @@ class View:
     partners: Partners | None = field(default=None, repr=False)
 
     def showing(self, images: Tensor, warp: Warp | None = None) -> "View":
+        """This view with other `images`. A transform that moved their pixels gives the `warp` that moves boxes alike."""
         return replace(self, images=images, warps=(*self.warps, warp) if warp else self.warps)
 
     def move(self, row: int, boxes: Tensor) -> Tensor:
+        """Where the fractional `boxes` of the image in `row` are in this view."""
         for warp in self.warps:
             boxes = warp(row, boxes)
         return boxes

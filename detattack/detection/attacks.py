@@ -23,7 +23,7 @@ LADDER = {"untargeted": 3, "margin": 2}
 
 _STEPS = ("steps", "step_size")
 _STEPS_AND_TARGETS = (*_STEPS, "ground_truth")
-# The first steps cross the whole budget. Lowering AP wants large steps to the end; an exact goal wants small last ones.
+# Both start with steps longer than the budget. Lowering AP needs large steps to the end, and an exact goal small ones.
 _LARGE_STEPS = Recipe(rule=partial(rules.momentum, decay=0.6), schedule=shrinking(1.5, 0.7), rounded=True)
 _SHRINKING_STEPS = Recipe(rule=partial(rules.momentum, decay=0.7), schedule=shrinking(1.3, 0.05), rounded=True)
 _TOG = Recipe(schedule=quarter, random_start=True)
