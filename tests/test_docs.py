@@ -24,7 +24,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("commands", "python", "mmdet", "attacks", "run-folder", "extending", "audit", "corruptions")
+        for name in (
+            "commands",
+            "python",
+            "mmdet",
+            "attacks",
+            "run-folder",
+            "extending",
+            "audit",
+            "corruptions",
+            "yolo",
+        )
     ),
 ]
 

@@ -50,9 +50,9 @@ def unit_length(values: Tensor) -> Tensor:
 
 
 class Budget(Protocol):
-    @property
     """How far an image may move."""
 
+    @property
     def eps(self) -> float:
         """The radius really used."""
 

@@ -39,7 +39,7 @@ class View:
     partners: Partners | None = field(default=None, repr=False)
 
     def showing(self, images: Tensor, warp: Warp | None = None) -> "View":
-        """This view with other `images`. A transform that moved their pixels gives the `warp` that moves boxes alike."""
+        """This view with other `images`. A transform that moved pixels gives the `warp` that moves boxes alike."""
         return replace(self, images=images, warps=(*self.warps, warp) if warp else self.warps)
 
     def move(self, row: int, boxes: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 from detattack.core.pixels import Picture, Size
 from detattack.data import depth
 from detattack.data.files import folded, visible_files
-from detattack.data.files import name_files as name_files
 from detattack.data.text import file_size, opening, reading
 from detattack.errors import InputError, first_line
 

@@ -43,6 +43,8 @@ def over_tiles(surrogate: Surrogate, factory: Callable[[Surrogate], Objective]) 
         images = view.images.detach()
         half = images.dtype == torch.float16  # whose range is too small for a raw gradient, where bfloat16's is not
         total, gradient = measured(whole, view, images.bfloat16() if half else images)
+        if 0 in gradient.stride():  # a sum's gradient is one expanded value, which cannot be added to
+            gradient = gradient.clone()
         for tile, objective in tiles:
             losses, part = measured(objective, _inside(view, tile), images[(..., *tile.window)].float())
             total = total + losses

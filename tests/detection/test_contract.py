@@ -1,5 +1,6 @@
 """Models of any framework: the wrappers, `check_detector`, `Model`, and the one attack path."""
 
+import json
 import shutil
 
 import numpy as np
@@ -11,8 +12,10 @@ from detattack import Attacker, Detections, InputError, Layout, Model, check_det
 from detattack.cli import main
 from detattack.core.boxes import iou
 from detattack.core.pixels import resize
+from detattack.core.randomness import Randomness
 from detattack.data import demo
 from detattack.data.images import encode, read_picture
+from detattack.detection.adapters import nms
 from tests.conftest import change
 from tests.toys import BrightCells, cells_picture
 
@@ -219,3 +222,32 @@ def test_an_l2_attack_on_the_pixels_that_are_read_equals_one_on_all(pictures, si
     sampled, whole = (attacker([picture], masks)[0] for masks in (None, [np.ones(size, bool)]))
     assert np.linalg.norm(change(picture, sampled)) / 255 == pytest.approx(3, rel=0.01)
     assert np.linalg.norm(change(whole, sampled)) / 255 < 0.1
+
+
+class ThreeClasses(BrightCells):
+    def forward(self, images):
+        boxes, scores = super().forward(images)
+        return boxes, torch.cat([scores, scores[..., 1:] / 2], 2)
+
+
+@pytest.mark.parametrize(("target", "expected"), [("most-likely", "b"), ("least-likely", "c")])
+def test_ranked_targets(detect, tmp_path, target, expected):
+    (tmp_path / "a.png").write_bytes(encode(cells_picture((0, 1, 0))))
+    detect(
+        model=wrap_module(ThreeClasses(), list("abc")),
+        data=tmp_path / "a.png",
+        attack="mislabel",
+        target=target,
+        steps=1,
+    )
+    (record,) = json.loads((tmp_path / "run/per_image.json").read_text())
+    assert record["assigned"] == [[[0.25, 0, 0.5, 0.5, "a", expected]]]
+
+
+def test_nms_keeps_the_classes_apart():
+    boxes, scores = torch.tensor([[0.0, 0, 9, 9]] * 3), torch.tensor([0.9, 0.8, 0.7])
+    assert nms.survivors(boxes, scores, torch.tensor([0, 0, 1]), 0.7, 5).tolist() == [0, 2]
+
+
+def test_an_attacks_draws_are_not_those_that_its_defence_is_scored_with():
+    assert len({Randomness.for_purpose(purpose, 0, "a").seeds()[0] for purpose in ("attack", "defence")}) == 2

@@ -6,10 +6,13 @@ from hypothesis import strategies as st
 
 from detattack import Attacker, Detections, InputError, check_detector, wrap_module, wrap_predictor
 from detattack.core.boxes import iou
+from detattack.core.transforms import View
 from detattack.data import demo
 from detattack.data.images import encode
 from detattack.detection import perturb
 from detattack.detection.adapters.tiles import grid, merged
+from detattack.options import Options
+from detattack.resolving import single_plan
 from tests.conftest import change
 from tests.toys import BrightCells, cells_picture
 
@@ -90,3 +93,12 @@ def test_a_function_can_be_tiled_and_bad_settings_are_refused():
     for options, cause in (({"tile_overlap": 0.2}, "without --tile"), ({"tile": 32, "tile_overlap": 1}, "limit")):
         with pytest.raises(InputError, match=cause):
             Attacker(corner, **options)
+
+
+def test_the_gradient_sums_over_the_whole_frame_and_the_overlapping_tiles():
+    attacker = Attacker(wrap_module(BrightCells(), ["a", "b"]), tile=64, tile_overlap=0.25)
+    batch = perturb.Batch(pictures=[cells_picture(size=(64, 112))], names=["a"])
+    job, _ = perturb.make_job(single_plan(Options()), [attacker.detector], batch)
+    leaf = job.clean.clone().requires_grad_()
+    loss = job.objective(lambda surrogate: lambda view: view.images.sum((1, 2, 3)))(View(leaf, [0], job.rng))
+    assert torch.autograd.grad(loss, leaf)[0][0, 0, 0, ::16].tolist() == [2, 2, 2, 3, 2, 2, 2]

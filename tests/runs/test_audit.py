@@ -12,7 +12,9 @@ from detattack.analysis.breaking import BreakingPoint, crossings, object_summary
 from detattack.analysis.intervals import Bootstrap
 from detattack.analysis.matching import ScoredClass
 from detattack.analysis.precision import Matches
+from detattack.classification.attacks import ATTACKS
 from detattack.cli import main
+from detattack.core.attack import Attack
 from detattack.core.own_defences import load_defence
 from detattack.core.pixels import resize, to_tensor
 from detattack.core.randomness import Randomness
@@ -219,3 +221,18 @@ def test_a_defences_setting(pictures):
     ):
         with pytest.raises(InputError, match=cause):
             load_defence(spec, images)
+
+
+def test_each_rung_goes_on_from_the_one_below_and_a_smaller_budgets_damage_stays(audit, monkeypatch):
+    starts = []
+
+    def run(job):
+        """It works up to 11 levels, and gives up above."""
+        levels = job.budget.eps / 16 * 255
+        starts.append(job.start is not None)
+        return job.result(job.clean + (0.5 - job.clean).sign() * (levels < 12) * levels / 255)
+
+    monkeypatch.setitem(ATTACKS, "margin-pgd", Attack(summary="", run=run))
+    (model,) = audit()["audit"]["models"]
+    assert starts[-11:-4] == [False] + [True] * 6
+    assert [rung["accuracy"] for rung in model["curve"][-3:]] == [3 / 12] * 3  # margins of 11.5, 12.5 and 13.5

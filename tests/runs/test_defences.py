@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from detattack import Attacker, InputError, evaluate, load_run
+from detattack import Attacker, InputError, evaluate, load_run, wrap_predictor
 from detattack.core import filters
 from detattack.core.boxes import iou
-from detattack.core.defences import DEFENCES
+from detattack.core.defences import DEFENCES, Defence
 from detattack.core.own_defences import load_defence
 from detattack.core.pixels import resize, to_tensor
 from detattack.core.randomness import Randomness
@@ -162,3 +162,10 @@ def test_the_page_does_not_give_a_defences_folder_away(classify, tmp_path):
     report = classify(defence=f"{tmp_path}/client/own.py:same+jpeg,{tmp_path}/client/own.py:same", per_class=1, steps=1)
     assert report["results"][0]["defence"] == "own.py:same+jpeg"
     assert not any("client" in page.read_text() or "client" in str(page) for page in tmp_path.glob("run/**/*.html"))
+
+
+def test_a_detection_scores_the_mean_of_its_votes():
+    answers = iter([[[0, 0, 4, 4, 0.9, 0]], [[0, 0, 4, 4, 0.3, 0], [0, 0, 4, 4, 0.2, 1]], []])
+    model = wrap_predictor(lambda picture: next(answers), ["a", "b"])
+    (found,) = defended.predict(model, [np.zeros((4, 4, 3), np.uint8)], Defence("voting", (), votes=3), 0, "a")
+    assert (found.labels.tolist(), found.scores.tolist()) == ([0, 1], pytest.approx([0.4, 0.2 / 3]))

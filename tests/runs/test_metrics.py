@@ -159,3 +159,9 @@ def test_oriented_boxes_are_matched_by_their_rotated_overlap():
         assert average_precision([Detections(boxes[:1], [0.9], [0], [bar])], [labels], CLASSES)[
             "ap50"
         ] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("false", "recall"), [(499, 1), (500, 0)])
+def test_visdrones_cap_of_500_comes_after_the_ignored_regions(false, recall):
+    found = rows((50, 0.95, 0), *[(90, 0.9, 0)] * false, (0, 0.5, 0))
+    assert average_precision([found], [truth((0, 0), (50, REGION))], CLASSES, "visdrone")["recall50"] == recall

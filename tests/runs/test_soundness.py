@@ -4,6 +4,8 @@ import contextlib
 import json
 import re
 from dataclasses import replace
+from pathlib import PurePosixPath
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,14 +13,22 @@ import torch
 
 import detattack
 from detattack import Attacker, GateFailed, InputError, wrap_module
+from detattack.analysis.detection import DetectionScorer
 from detattack.analysis.warnings import false_safety
+from detattack.analysis.worst_case import Analysis
 from detattack.classification.attacks import ATTACKS
 from detattack.core.attack import Attack
 from detattack.core.loop import Perturbed
+from detattack.core.transforms import View
 from detattack.data import coco, demo
+from detattack.data.annotations import DetectionSet
 from detattack.data.detection_sets import load_detection_set
-from detattack.data.images import read_picture
+from detattack.data.images import Item, read_picture
 from detattack.detection.attacks import ATTACKS as DETECTOR_ATTACKS
+from detattack.detection.job import DetectionJob
+from detattack.runs.condition import Condition
+from detattack.runs.ledger import Ledger, attacked_key, clean_key
+from detattack.settings import Scoring
 from tests.conftest import ROOT
 from tests.toys import BrightCells, Brightness, cells_picture
 
@@ -119,7 +129,7 @@ def test_a_classifier_ensemble_follows_every_member(greys, tmp_path):
     assert read_picture(tmp_path / "run/images/bright/0.png")[0, :, 0].tolist() == [133] * 4 + [135] * 8 + [133] * 4
 
 
-def test_a_detector_ensemble_follows_every_member_whatever_its_scale():
+def test_a_detector_ensemble_follows_every_member():
     picture = cells_picture((0, 0, 0), (0, 3, 0))
     members = [wrap_module(BrightCells(sees=sees), ["a", "b"]) for sees in (slice(0, 16), slice(48, 64))]
     (attacked,) = Attacker(members, attack="vanishing", eps=4 / 255, steps=1)([picture])
@@ -186,3 +196,29 @@ def test_each_objects_fate_is_stored(detect, tmp_path):
     assert sum(fate["clean"] >= 0.25 for fate in fates) == report["clean"]["detections"] == len(fates)
     assert max(fate["adversarial"] for fate in fates) < 0.25
     assert [category["name"] for category in truth["categories"]] == demo.CLASSES
+
+
+def test_each_member_of_an_ensemble_weighs_the_same_whatever_the_scale_of_its_loss():
+    """The members pull as (100, 100) and (-1.5, 0.5). Normalised, they sum to (-0.5, 1.5)."""
+    slopes = [torch.tensor([100.0, 100.0]), torch.tensor([-1.5, 0.5])]
+    members = [SimpleNamespace(tiles=[], slope=slope) for slope in slopes]
+    images = torch.zeros(1, 1, 1, 2, requires_grad=True)
+    job = DetectionJob(clean=images, budget=None, recipe=None, rng=None, surrogates=members)
+    loss = job.objective(lambda member: lambda view: (view.images * member.slope).sum((1, 2, 3)))(
+        View(images, [0], None)
+    )
+    assert torch.autograd.grad(loss, images)[0].flatten().tolist() == pytest.approx([-0.5, 1.5])
+
+
+def test_auto_takes_a_single_attack_where_that_is_worse_than_the_mixture():
+    """Lowering a true score leaves AP50 at 1. Outranking it leaves more of the score, and halves AP50."""
+    box, far = [0, 0, 9, 9], [50, 50, 59, 59]
+    found = {"lower": [[*box, 0.3, 0]], "outrank": [[*far, 0.95, 0], [*box, 0.8, 0]]}
+    members, ledger = {name: Condition(name=name, folder=PurePosixPath(name)) for name in found}, Ledger()
+    for name, member in members.items():
+        ledger.predictions[clean_key(member, 0)][0] = np.float32([[*box, 0.9, 0]])
+        ledger.predictions[attacked_key(member, 0)][0], ledger.records[name][0] = np.float32(found[name]), {}
+    data = DetectionSet([Item("a", None, (64, 64), "")], ["a"])
+    analysis = Analysis(ledger, {0: DetectionScorer(data, ["a"], [([0], [0])], Scoring())})
+    result = analysis.result(Condition(name="auto", members=members), 0)
+    assert (result.chosen, result.attacked.figures["ap50"]) == ("outrank", pytest.approx(0.5))

@@ -73,7 +73,8 @@ def _is_yolo(model: Model) -> bool:
     if not isinstance(model.source, nn.Module):
         return isinstance(model.source, str | Path)
     return _made_by(model.source, "ultralytics") or any(
-        hasattr(part, "nc") and any(hasattr(part, sign) for sign in ("anchors", "reg_max", "num_queries"))
+        type(part).__name__ == "Classify"  # which the loader refuses with its cause
+        or (hasattr(part, "nc") and any(hasattr(part, sign) for sign in ("anchors", "reg_max", "num_queries")))
         for part in model.source.modules()
     )
 
