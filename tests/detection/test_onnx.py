@@ -127,14 +127,14 @@ def constant_model(file, output, **metadata):
 @pytest.mark.parametrize(
     ("output", "metadata"),
     [
-        ([[32, 32, 16, 8, 0.5, 0.2, 0.8, 0], [33, 32, 16, 8, 0.5, 0, 0.6, 0]], {}),
+        ([[32, 32, 16, 8, 0.5, 0.2, 0.8], [33, 32, 16, 8, 0.5, 0, 0.6]], {}),
         ([[24, 28, 40, 36, 0.4, 1], [0, 0, 0, 0, 0, 0]], {"task": "detect"}),
-        ([[0.5, 0.5, 0.25, 0.25, 0.1, 0.4, 0]], {"task": "detect", "description": "Ultralytics rtdetr-l model"}),
+        ([[0.5, 0.5, 0.25, 0.25, 0.1, 0.4]], {"task": "detect", "description": "Ultralytics rtdetr-l model"}),
     ],
     ids=["YOLOv5", "older YOLOv10", "older RT-DETR"],
 )
 def test_older_forms_by_hand(tmp_path, output, metadata):
-    file = constant_model(tmp_path / "a.onnx", output, names="{0: 'a', 1: 'b', 2: 'c'}", stride="32", **metadata)
+    file = constant_model(tmp_path / "a.onnx", output, names="{0: 'a', 1: 'b'}", stride="32", **metadata)
     assert rows_of(load_detector(file, CPU), scene((64, 128))) == pytest.approx(np.array([[48, 24, 80, 40, 0.4, 1]]))
 
 

@@ -102,9 +102,10 @@ class OnnxPredictor(Predictor):
         elif settings.imgsz and not 0 <= max(height, width) - settings.imgsz < export.stride:
             raise InputError(f"takes only {width}x{height} px; for imgsz {settings.imgsz}, export it at that size")
         self._size: Size = height, width
+        self._iou = nms.USUAL_IOU if settings.iou is None else settings.iou
         self.settings = {
             "imgsz": height if height == width else [height, width],
-            "iou": nms.USUAL_IOU if settings.iou is None else settings.iou,
+            **({} if export.final or export.queries else {"iou": self._iou}),
             "max_det": settings.max_det or nms.USUAL_MAX_DET,
         }
         with blaming("does not run as an export of ultralytics"):
@@ -134,9 +135,10 @@ class OnnxPredictor(Predictor):
 
     def _selected(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The output's rows that are detections, and their boxes, scores and labels."""
-        export, iou, most = self._export, self.settings["iou"], self.settings["max_det"]
-        # Older end-to-end exports say nothing of it in their metadata.
-        if export.final or (output.shape[1] == ROW_COLUMNS and not export.objectness):
+        export, iou, most = self._export, self._iou, self.settings["max_det"]
+        # RT-DETR and older end-to-end exports do not say in their metadata whether their last column is a label.
+        labelled = output.shape[1] == ROW_COLUMNS and not export.objectness and not output[:, _LABEL].frac().any()
+        if export.final or labelled:
             rows = output[output[:, _SCORE] > nms.LOWEST_SCORE][:most]
             return rows, self._shapes(rows, centred=export.queries), rows[:, _SCORE], rows[:, _LABEL]
         rows = output if export.queries or export.objectness else output.T
