@@ -9,7 +9,7 @@ from detattack.core.budgets import unit_length, unit_max
 from detattack.core.corrupting import CORRUPTION_ATTACKS
 from detattack.core.loop import Perturbed
 from detattack.core.recipes import Recipe, constant, quarter, shrinking
-from detattack.detection import baselines, native, objectives
+from detattack.detection import baselines, blinding, native, objectives
 from detattack.detection.job import DetectionJob, ObjectiveFactory
 from detattack.detection.margin import margin
 from detattack.detection.targets import target_label
@@ -36,6 +36,10 @@ def _descending(
     return lambda job: job.descend(job.objective(by_parts if by_parts and job.settings.loss else factory))
 
 
+def _vanishing(job: DetectionJob) -> Perturbed:
+    return (blinding.blind if blinding.suits(job) else _descending(objectives.vanishing, native.vanishing))(job)
+
+
 def _relabelling(factory: ObjectiveFactory) -> Callable[[DetectionJob], Perturbed]:
     """Where each object gets a class of its own, the record says which."""
 
@@ -57,7 +61,7 @@ ATTACKS = {
     ),
     "vanishing": Attack(
         summary="remove every detection",
-        run=_descending(objectives.vanishing, native.vanishing),
+        run=_vanishing,
         recipe=_SHRINKING_STEPS,
         reads=(*_STEPS_AND_TARGETS, "loss"),
         goal="vanishing",

@@ -91,6 +91,7 @@ class Candidates:
         proposals: whether this is a region proposal head, whose one class is the foreground.
         fixed: whether candidate i is the same anchor in every pass. Queries and refined proposals are not.
         queries: whether they are the queries of a set-prediction head, such as DETR's, which needs no NMS.
+        earlier: with `Detector.softmax_queries`, the objectness after each decoder layer before the last.
         offsets: a proposal head's raw box regression.
         oriented: whether `locate` returns (batch, candidate, 5) oriented boxes in the place of corners.
     """
@@ -103,6 +104,7 @@ class Candidates:
     offsets: Tensor | None = field(default=None, repr=False)
     oriented: bool = False
     queries: bool = False
+    earlier: Sequence[Tensor] = field(default=(), repr=False)
 
     @cached_property
     def shapes(self) -> Tensor:
@@ -176,9 +178,12 @@ class Detector(Predictor):
 
     Attributes:
         loss_parts: the keys that `losses` returns, of `box`, `objectness` and `class`. Empty if it has no loss.
+        softmax_queries: whether its candidates are queries whose classes share a softmax with "no object", as in
+            DETR. Their `objectness` is then the logit of any class, and `vanishing` lowers that.
     """
 
     loss_parts: tuple[str, ...] = ("box", "objectness", "class")
+    softmax_queries = False
 
     def layout(self, size: Size) -> Layout:
         """How the model's own preprocessing treats a picture of `size`. By default it leaves it as it is."""

@@ -22,6 +22,8 @@ from detattack.detection.adapters.whole_gradient import WholeGradient
 from detattack.settings import Model
 
 _PROBE_SIDE = 96
+_SOFTMAX_TYPES = ("detr", "table-transformer", "yolos")
+"""Their classes share a softmax with "no object", which comes last. The others have a sigmoid for each class."""
 _CLASS_LOSSES = ("loss_ce", "loss_vfl", "loss_mal")
 """How transformers' names for the class terms begin. The rest of its loss is for the boxes."""
 _PROCESSOR_SETTINGS = ("size", "pad_size", "do_resize", "do_rescale", "do_normalize", "image_mean", "image_std")
@@ -39,6 +41,11 @@ class _InBfloat16(nn.Module):
         with torch.autocast(self._device_type, torch.bfloat16):
             outputs = self.part(*args, **kwargs)
         return tree_map_only(Tensor, Tensor.float, outputs)
+
+
+def _any_class(logits: Tensor) -> Tensor:
+    """From softmax logits with "no object" last, the logit of there being an object."""
+    return logits[..., :-1].logsumexp(-1) - logits[..., -1]
 
 
 def _freeze_batch_norm(model: nn.Module) -> None:
@@ -89,6 +96,8 @@ class TransformersDetector(Detector):
         named = model.config.id2label
         self._labels = Labels([str(named.get(label, NO_CLASS)) for label in range(len(named))], self.device)
         self.names = self._labels.names
+        self.softmax_queries = model.config.model_type in _SOFTMAX_TYPES
+        self._scores_layers = self.softmax_queries and hasattr(model.base_model, "decoder")
         stated = processor.to_dict()
         self.settings = {name: stated[name] for name in _PROCESSOR_SETTINGS if stated.get(name) is not None}
         self.settings |= {"max_det": settings.max_det} if settings.max_det else {}
@@ -106,12 +115,18 @@ class TransformersDetector(Detector):
         return [self._labels.detections(result) for result in results]
 
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
+        arguments = self.preprocessing.normalised(inputs, layout)
         with WholeGradient():
-            outputs = self.fast(**self.preprocessing.normalised(inputs, layout), return_dict=True)
-        has_background = outputs.logits.shape[2] > self.model.config.num_labels
-        logits = one_against_rest(outputs.logits) if has_background else outputs.logits
+            outputs = self.fast(**arguments, output_hidden_states=self._scores_layers, return_dict=True)
+        logits = one_against_rest(outputs.logits) if self.softmax_queries else outputs.logits
         boxes = layout.to_network(box_convert(outputs.pred_boxes, "cxcywh", "xyxy"))
-        return [Candidates(logits[..., self._labels.numbers], lambda: boxes, fixed=False, queries=True)]
+        head = Candidates(logits[..., self._labels.numbers], lambda: boxes, fixed=False, queries=True)
+        if self.softmax_queries:
+            head.objectness = _any_class(outputs.logits)
+        if self._scores_layers:  # its first state is its input, and its last is the head's
+            normalise, classify = self.fast.model.decoder.layernorm, self.fast.class_labels_classifier
+            head.earlier = [_any_class(classify(normalise(state))) for state in outputs.decoder_hidden_states[1:-1]]
+        return [head]
 
     def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
         """One image at a time, since transformers divides each loss by a count over its whole batch."""
