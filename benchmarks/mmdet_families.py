@@ -8,6 +8,7 @@ import argparse
 import copy
 import time
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from detattack import Attacker, InputError
 from detattack.core.attack import Capability
 from detattack.detection.adapters.base import predictions
 from detattack.detection.adapters.mmdet import configs
-from detattack.detection.adapters.mmdet.loading import adapter_for
+from detattack.detection.adapters.mmdet.compat import package_folder
 from detattack.errors import first_line
 
 # isort: split
@@ -128,6 +129,9 @@ def small_config(name: str) -> Any:
             section["num_layers"] = 2
         if section.get("type") == "FeatureRelayHead":  # SCNet's, which reads the box head's last layer
             section["in_channels"] = _SMALLER["fc_out_channels"]
+        if section.get("type") == "SparseRoIHead":
+            section.update(num_stages=2, stage_loss_weights=[1, 1], bbox_head=section["bbox_head"][:2])
+            section.update({"mask_head": section["mask_head"][:2]} if "mask_head" in section else {})
     _narrow(config.model.get("detector", config.model))
     side = max([SIDE, *(side for part, side in _LARGER_SIDES.items() if part in str(config.model))])
     for section in configs.sections(config.test_dataloader.dataset):
@@ -161,15 +165,16 @@ def untrained(config: Any, picture: np.ndarray) -> Any:
 
     def calibrate(norm: Any, inputs: tuple[torch.Tensor]) -> None:
         """One scale for all channels, and a shift into the linear part of the activation: or the network is chaotic."""
-        norm.running_mean.copy_(inputs[0].transpose(0, 1).flatten(1).mean(1))
+        values = inputs[0].transpose(0, 1).flatten(1)
+        norm.running_mean.copy_(values.mean(1) * (values.shape[1] > 1))  # one position has no spread round its mean
         norm.running_var.fill_((inputs[0].movedim(1, -1) - norm.running_mean).square().mean() + 1e-3)
         if norm.affine:
             norm.weight.fill_(0.3)
             norm.bias.fill_(0.5)
 
     hooks = [norm.register_forward_pre_hook(calibrate) for norm in norms]
-    packed = configs.build_pipeline(config)(picture)
-    model.test_step({key: [value] for key, value in packed.items()})
+    with suppress(Exception):  # a model that cannot predict here is left for the adapter to refuse
+        model.test_step({key: [value] for key, value in configs.build_pipeline(config)(picture).items()})
     for hook in hooks:
         hook.remove()
     return model
@@ -183,9 +188,6 @@ def outcome(name: str) -> str:
     """
     picture = np.random.default_rng(0).integers(256, size=(SIDE * 3 // 4, SIDE, 3), dtype=np.uint8)
     config = small_config(name)
-    bare = configs.build_model(copy.deepcopy(config))
-    bare = getattr(bare, "teacher", bare)
-    adapter_for(bare).class_count(bare)  # a model that is refused may not predict on a CPU, as `untrained` asks
     detector = Attacker(untrained(config, picture), precision="float32").detector
     detattack.check_detector(detector, [picture])
     conf = float(predictions(detector, [picture])[0].scores[:5].min())
@@ -209,4 +211,4 @@ if __name__ == "__main__":
             result = f"refused: {error}"
         except Exception as error:
             result = f"FAILED: {type(error).__name__}: {first_line(error)}"
-        row(family, result, f"{time.process_time() - start:.1f} s")
+        row(family, result.replace(package_folder("mmdet"), "mmdet"), f"{time.process_time() - start:.1f} s")

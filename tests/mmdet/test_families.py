@@ -2,26 +2,31 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from mmdet.apis import inference_detector
+from mmengine.dataset import Compose
 from mmengine.runner import Runner
+from mmengine.structures import InstanceData
 from PIL import Image
 
 import detattack
 from detattack import Attacker, InputError
-from detattack.core.boxes import Objects
+from detattack.core.boxes import Objects, sides
 from detattack.core.pixels import to_tensor
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters.mmdet import compat, configs
 from detattack.detection.adapters.mmdet.base import as_detections
 from detattack.detection.adapters.mmdet.loading import adapter_for
+from detattack.hooks import AdversarialTrainingHook
 from tests.conftest import ROOT, change
-from tests.mmdet.conftest import LOAD, NOISE, RETINANET, live, noise_set, saved, small_config, use_data
+from tests.mmdet.conftest import LOAD, NOISE, PACK, RETINANET, live, noise_set, saved, small_config, use_data
 
-NEW_KINDS = [
+BOX = torch.tensor([[20.0, 20, 80, 90]])
+EVERY_PATH = [
     "detr/detr_r50_8xb2-150e_coco",
     "deformable_detr/deformable-detr_r50_16xb2-50e_coco",
     "dino/dino-4scale_r50_8xb2-12e_coco",
@@ -30,8 +35,9 @@ NEW_KINDS = [
     "htc/htc_r50_fpn_1x_coco",
     "yolo/yolov3_mobilenetv2_8xb24-320-300e_coco",
 ]
+"""These also go through a whole run and both hooks."""
 FULLY_TRIED = [
-    *NEW_KINDS,
+    *EVERY_PATH,
     "faster_rcnn/faster-rcnn_r50_fpn_1x_coco",
     RETINANET,
     "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco",
@@ -116,6 +122,20 @@ def compare_in_the_hook(model, folder, conf):
     assert not torch.equal(attacked, clean)
 
 
+def trained_on(model):
+    """The change that the training hook makes to an image with one object, through the model's own loss."""
+    pipeline = Compose([LOAD | {"type": "LoadImageFromNDArray"}, PACK])
+    packed, hook = pipeline({"img": NOISE}), AdversarialTrainingHook(ratio=1, attack="tog-untargeted", steps=1)
+    packed["data_samples"].gt_instances = InstanceData(bboxes=BOX, labels=torch.tensor([1]))
+    loader = SimpleNamespace(dataset=SimpleNamespace(pipeline=pipeline, metainfo=model.dataset_meta))
+    runner = SimpleNamespace(model=model.train(), train_dataloader=loader, iter=0, rank=0)
+    batch = {key: [value] for key, value in packed.items()}
+    hook.before_train(runner)
+    hook.before_train_iter(runner, 0, batch)
+    assert model.training and model.backbone.training
+    return (batch["inputs"][0].int() - packed["inputs"]).abs()
+
+
 @pytest.mark.parametrize("name", FRAGILE + OTHER_DECODERS, ids=lambda name: name.rpartition("/")[2][:24])
 def test_our_copy_is_the_users_model(name, tmp_path):
     model = live(name)
@@ -144,12 +164,12 @@ def test_each_family_predicts_as_mmdet_does_and_yields_to_each_attack(name, tmp_
         < logits(attacked("tog-fabrication"), -1).sigmoid().mean()
     )
     inputs = detector.layout(NOISE.shape[:2]).place(to_tensor([NOISE])).requires_grad_()
-    targets = [Objects(torch.tensor([[20.0, 20, 80, 90]]), torch.ones(1), torch.tensor([1]))]
+    targets = [Objects(BOX, torch.ones(1), torch.tensor([1]))]
     parts = detector.losses(inputs, detector.layout(NOISE.shape[:2]), targets, Randomness.seeded(0, "a"))
     assert {"box", "class"} <= set(parts)
     for loss in parts.values():
         assert torch.autograd.grad(loss.sum(), inputs, retain_graph=True)[0].any()
-    if name in NEW_KINDS:
+    if name in EVERY_PATH:
         options = {"attack": "auto,mislabel,tog-mislabel", "steps": 1, "conf": conf, "quiet": True}
         detattack.attack_detector(detector, noise_set(tmp_path).with_name("noise.png"), out=tmp_path / "run", **options)
         images = list((tmp_path / "run").glob("**/images/noise.png"))
@@ -157,6 +177,7 @@ def test_each_family_predicts_as_mmdet_does_and_yields_to_each_attack(name, tmp_
         assert made >= {"auto", "untargeted", "vanishing", "fabrication", "tog-untargeted", "mislabel", "tog-mislabel"}
         assert all((change(NOISE, np.array(Image.open(path))) > 0).mean() > 0.1 for path in images)
         compare_in_the_hook(model, tmp_path, conf)
+        assert trained_on(model).max() == 2
 
 
 @pytest.mark.parametrize(
@@ -179,8 +200,34 @@ def test_a_family_that_does_not_run_is_refused_by_name(name, cause):
         Attacker(model)
 
 
+@pytest.mark.parametrize("name", ["dino/dino-4scale_r50_8xb2-12e_coco", "vfnet/vfnet_r50_fpn_1x_coco"])
+def test_the_gradient_is_whole_where_mmdet_detaches(name):
+    """The slope along the gradient, by finite differences, is the gradient's length."""
+    detector = Attacker(live(name), precision="float32").detector
+
+    def widths(images):
+        return sides(heads_on(detector, images)[0].boxes).double().sum()
+
+    images = to_tensor([NOISE]).requires_grad_()
+    (slope,) = torch.autograd.grad(widths(images), images)
+    with torch.no_grad():
+        steps = [length * slope / slope.norm() for length in (2e-3, 5e-4, 1e-4)]  # a longer one may cross a jump
+        measured = [float((widths(images + step) - widths(images - step)) / (2 * step.norm())) for step in steps]
+    assert pytest.approx(slope.norm().item(), rel=0.05) in measured
+
+
+def test_the_loss_asks_no_other_rank(monkeypatch):
+    """A rank with nothing to attack would never answer."""
+    model, asked = live("gfl/gfl_r50_fpn_1x_coco"), []
+    for name, answer in (("is_initialized", lambda: True), ("all_reduce", lambda *args, **_: asked.append(args))):
+        monkeypatch.setattr(torch.distributed, name, answer)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *group: 2)
+    detector = adapter_for(model)(model, ["a", "b", "c"], configs.build_pipeline(model.cfg), shared=True)
+    assert (detector.loss_parts, asked) == (("box", "class"), [])
+
+
 def test_settings_reach_a_head_without_nms():
-    model = live(NEW_KINDS[0])
+    model = live(EVERY_PATH[0])
     assert len(Attacker(model, max_det=7).detect([NOISE])[0]) == 7
     assert len(Attacker(model, max_det=500).detect([NOISE])[0]) == model.num_queries
     with pytest.raises(InputError, match="--iou has no effect on DETR"):

@@ -248,7 +248,8 @@ def test_a_checkpoint_that_did_not_load_stops_the_test(toy, tmp_path):
 
 
 TWO_CPU_RANKS = """
-import json, sys, torch.distributed, detattack.hooks
+import gc, json, sys, torch.distributed, detattack.hooks
+from pathlib import Path
 from mmengine import Config
 from mmengine.runner import Runner
 
@@ -257,7 +258,13 @@ runner = Runner.from_cfg(Config.fromfile(sys.argv[1]))
 runner.train()
 with open(f"metrics-{runner.rank}.json", "w") as file:
     json.dump(runner.test(), file)
+
+# gloo's threads free the last broadcast's tensors, for which they need the GIL. One that asks for it while Python is
+# shutting down aborts the process. They are joined when the group is destroyed and the model's wrapper has let it go.
 torch.distributed.destroy_process_group()
+del runner
+gc.collect()
+assert not [path for path in Path("/proc/self/task").glob("*/comm") if "gloo_runloop" in path.read_text()]
 """
 
 

@@ -31,7 +31,7 @@ def load(model, tmp_path):
     def run(content=None, lines=""):
         if content is not None:
             torch.save(content, files["model"])
-        files["config"].write_text(text + lines)
+        files["config"].write_text(f"{text}\n{lines}")
         return load_detector(Model(files["model"], config=files["config"], precision="float32"), torch.device("cpu"))
 
     return run

@@ -24,7 +24,7 @@ from detattack.detection.adapters.mmdet import compat
 from detattack.detection.adapters.mmdet.pipeline import Pipeline
 from detattack.errors import InputError, first_line, out_of_memory
 
-_PROBE_SIDES = 128, 256, 384
+_PROBE_SIDES = 128, 256, 384, 512
 """The first that the network takes is used: SSD's last layers and DINO's 900 queries need the larger ones."""
 _USUAL_PICTURE = 480, 640
 _PROBE_OBJECT = 0.25, 0.25, 0.75, 0.75
@@ -144,7 +144,8 @@ class MMDetector(Detector):
 
     def _probe_sizes(self) -> Iterator[Size]:
         yield from ((side, side) for side in _PROBE_SIDES)
-        yield self.layout(_USUAL_PICTURE).padded  # for a network that takes one size only
+        if layout := self._pipeline.layout_if_known(_USUAL_PICTURE):  # for a network that takes one size only
+            yield layout.padded
 
     def _smallest_input(self) -> Tensor:
         """A small input on which the model runs. A model that runs on none is refused."""

@@ -78,6 +78,8 @@ class Frame:
     def __init__(self, output: torch.Tensor, sample: Any, scale: PipelineScale) -> None:
         if output.shape[0] != 3:
             raise InputError(f"the hooks need colour images, but the pipeline gives {output.shape[0]} channels")
+        if "ori_shape" not in sample:
+            raise InputError("the hooks need `ori_shape` among the `meta_keys` of the pipeline's PackDetInputs")
         self._output, self.sample, self._scale, self._levels = output, sample, scale, scale.to_levels(output)
         self.picture: Picture = self._levels.round().clamp(0, 255).byte().permute(1, 2, 0).contiguous().cpu().numpy()
         self.size: Size = output.shape[1], output.shape[2]

@@ -1,5 +1,6 @@
 """mmdetection's one-stage detectors, whose head scores every position of the feature maps."""
 
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -13,6 +14,7 @@ from detattack.detection.adapters.base import Candidates, Layout
 from detattack.detection.adapters.mmdet import compat
 from detattack.detection.adapters.mmdet.base import MMDetector, defined_by, unsupported
 from detattack.detection.adapters.mmdet.dense_heads import DECODERS
+from detattack.detection.adapters.whole_gradient import WholeGradient
 
 
 def _decoding(head: Any) -> str:
@@ -36,7 +38,8 @@ class DenseDetector(MMDetector):
 
     def _probe(self, model: Any, images: Tensor) -> Any:
         features = model.extract_feat(images)
-        if features[0].dtype == torch.float32:  # a copy that may predict: CenterNet's decoding refuses channels-last
+        # A copy that may predict must get through mmdet's decoding too. CenterNet's refuses channels-last maps.
+        if features[0].dtype == torch.float32 and model.bbox_head.test_cfg:
             with torch.no_grad():
                 sample = self._sample(images.shape[2:])
                 sample.set_metainfo({"border": (0, 0, 0, 0)})
@@ -45,7 +48,11 @@ class DenseDetector(MMDetector):
 
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
         head, size = self.fast.bbox_head, self._sample(layout.padded).batch_input_shape
-        return [DECODERS[_decoding(head)](head, head(self._pyramid(inputs)), size)]
+        features = self._pyramid(inputs)
+        # VFNet and RepPoints let only a share of the gradient through to the points at which they sample.
+        with WholeGradient() if hasattr(head, "gradient_mul") else nullcontext():
+            outputs = head(features)
+        return [DECODERS[_decoding(head)](head, outputs, size)]
 
     def _image_losses(self, features: tuple[Tensor, ...], sample: DetDataSample) -> dict[str, Any]:
         head = self.model.bbox_head

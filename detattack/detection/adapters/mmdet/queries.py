@@ -13,6 +13,7 @@ from detattack.core.boxes import extent
 from detattack.detection.adapters.base import ABSENT, Candidates, Layout, one_against_rest
 from detattack.detection.adapters.mmdet import compat
 from detattack.detection.adapters.mmdet.base import MMDetector, defined_by, unsupported
+from detattack.detection.adapters.whole_gradient import WholeGradient
 
 
 class QueryDetector(MMDetector):
@@ -24,7 +25,8 @@ class QueryDetector(MMDetector):
 
     def _on_pyramid(self, model: Any, features: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
         samples = [self._sample(size) for _ in range(len(features[0]))]
-        return self._queries(model, [level.float() for level in features], samples)
+        with WholeGradient():
+            return self._queries(model, [level.float() for level in features], samples)
 
     def _probe(self, model: Any, images: Tensor) -> Any:
         features = model.extract_feat(images)

@@ -75,7 +75,7 @@ def pool(features: Sequence[Tensor]) -> Callable[[Any, Tensor], tuple[Tensor, Te
         usual = (type(extractor).__name__, type(layer).__name__) == ("SingleRoIExtractor", "RoIAlign")
         if usual and layer.aligned and layer.pool_mode == "avg" and rois.device.type == "cpu":
             return _aligned(*tabled(count), extractor, rois)
-        result = extractor([level.float() for level in features[:count]], rois)
+        result = type(extractor).forward(extractor, [level.float() for level in features[:count]], rois)
         return result.to(features[0].dtype), torch.arange(len(rois), device=rois.device)
 
     return pooled

@@ -1,6 +1,7 @@
 """The RoI stages of a two-stage detector on given boxes, as at test time but with a gradient."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from mmdet.models.roi_heads import CascadeRoIHead
 from mmdet.structures.bbox import bbox2roi
 from torch import Tensor
 
+from detattack.detection.adapters.mmdet import compat
 from detattack.detection.adapters.mmdet.base import defined_by, unsupported
 from detattack.detection.adapters.mmdet.roi_pooling import pool
 
@@ -85,22 +87,40 @@ def own_stages(roi_head: Any, features: Sequence[Tensor]) -> list[Stage]:
 
 
 def _stages(roi_head: Any, features: Sequence[Tensor]) -> list[Stage]:
-    """The same, with our faster pooling where a stage only pools and runs its box head."""
-    if defined_by(roi_head, "_bbox_forward") not in _PLAIN:
+    """The same, with our faster pooling."""
+    forward, pooling = defined_by(roi_head, "_bbox_forward"), pool(features)
+    if forward == "DoubleHeadRoIHead":  # which enlarges the RoIs as it pools
         return own_stages(roi_head, features)
-    pooling = pool(features)
+    extractors = roi_head.bbox_roi_extractor if isinstance(roi_head, CascadeRoIHead) else [roi_head.bbox_roi_extractor]
 
-    def run(extractor: Any, head: Any, rois: Tensor) -> tuple[Tensor, Any]:
+    def plain(extractor: Any, head: Any, rois: Tensor) -> tuple[Tensor, Any]:
         pooled, order = pooling(extractor, rois)
         if defined_by(head, "forward") not in _ANY_LAYOUT:
             pooled = pooled.contiguous()
-        scores, offsets = head(roi_head.shared_head(pooled) if roi_head.with_shared_head else pooled)
-        if isinstance(offsets, tuple):
-            return scores[order].float(), tuple(part[order].float() for part in offsets)
-        return scores[order].float(), None if offsets is None else offsets[order].float()
+        outputs = head(roi_head.shared_head(pooled) if roi_head.with_shared_head else pooled)
+        return _each_tensor(outputs, lambda part: part[order].float())
 
-    extractors = roi_head.bbox_roi_extractor if isinstance(roi_head, CascadeRoIHead) else [roi_head.bbox_roi_extractor]
-    return [partial(run, *stage) for stage in zip(extractors, box_heads(roi_head))]
+    def in_order(extractor: Any, levels: Sequence[Tensor], rois: Tensor) -> Tensor:
+        pooled, order = (pooling if levels[0] is features[0] else pool(levels))(extractor, rois)
+        return pooled[order]
+
+    def with_context(stage: Stage, rois: Tensor) -> tuple[Tensor, Any]:
+        semantic = [roi_head.semantic_roi_extractor] if roi_head.with_semantic else []
+        with ExitStack() as stack:
+            for extractor in (*extractors, *semantic):
+                stack.enter_context(compat.setting(extractor, forward=partial(in_order, extractor)))
+            return _each_tensor(stage(rois), Tensor.float)
+
+    if forward in _PLAIN:
+        return [partial(plain, *stage) for stage in zip(extractors, box_heads(roi_head))]
+    return [partial(with_context, stage) for stage in own_stages(roi_head, features)]
+
+
+def _each_tensor(outputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A box head's regression may be a tensor, SABL's pair of them, or None."""
+    if isinstance(outputs, tuple):
+        return tuple(_each_tensor(part, change) for part in outputs)
+    return None if outputs is None else change(outputs)
 
 
 def _softmax_logits(head: Any, scores: Tensor) -> Tensor:
