@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torchvision.ops import FrozenBatchNorm2d, box_convert
+from torchvision.ops import box_convert
 
 from detattack.core.boxes import Detections, Objects
 from detattack.core.modules import probe_image, weights_digest
@@ -48,15 +48,6 @@ def _any_class(logits: Tensor) -> Tensor:
     return logits[..., :-1].logsumexp(-1) - logits[..., -1]
 
 
-def _freeze_batch_norm(model: nn.Module) -> None:
-    """On a CPU, torch's own layer scrambles the gradient of a single image whose features become a token sequence."""
-    for name, norm in list(model.named_modules()):
-        if type(norm) is nn.BatchNorm2d:
-            frozen = FrozenBatchNorm2d(norm.num_features, norm.eps).to(norm.weight.device)
-            frozen.load_state_dict(norm.state_dict())
-            model.set_submodule(name, frozen)
-
-
 def _accelerated(model: Any, precision: str | None) -> Any:
     """Fold the backbone's BatchNorm in place, and return the copy for gradients.
 
@@ -90,7 +81,6 @@ class TransformersDetector(Detector):
 
     def __init__(self, model: Any, processor: Any, settings: Model) -> None:
         self.device, self.digest = model.device, weights_digest(model)
-        _freeze_batch_norm(model)
         self.model, self.fast, self._processor = model, _accelerated(model, settings.precision), processor
         self.preprocessing = Preprocessing(processor, self.device)
         named = model.config.id2label
