@@ -43,7 +43,9 @@ def attack(shared, cascade, tmp_path):
 
 def test_strength_on_visdrone(attack):
     names = "untargeted,vanishing,mislabel,fabrication,tog-untargeted,tog-vanishing"
-    untargeted, vanishing, mislabel, fabrication, *published = attack(attack=names, target="truck", limit=1)["results"]
+    untargeted, vanishing, mislabel, fabrication, *published = attack(attack=names, target="truck", limit=1, steps=6)[
+        "results"
+    ]
     for row in (untargeted, vanishing):
         assert row["adversarial"]["ap50"] < 0.05 * row["clean"]["ap50"]
     assert vanishing["asr"] >= 0.98
@@ -59,7 +61,7 @@ def test_the_proposal_baselines_do_harm(attack, name):
 
 
 def test_uea_trains_a_generator_that_stays_on_the_proposals(attack, tmp_path):
-    (row,) = attack(attack="uea", steps=15, limit=1)["results"]
+    (row,) = attack(attack="uea", steps=8, limit=1)["results"]
     assert row["asr"] > 0.1
     assert 0 < row["changed_pixels"] < 0.7 * 1920 * 1080
     assert (tmp_path / "fitted.safetensors").exists()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import cv2
 import mmcv.image.io
 import numpy as np
 import torch
@@ -67,7 +68,7 @@ class Pipeline:
         return packed
 
     def _results(self, picture: Picture) -> Iterator[dict[str, Any]]:
-        size, image = picture.shape[:2], np.ascontiguousarray(picture[..., ::-1], self._dtype)
+        size, image = picture.shape[:2], cv2.cvtColor(picture, cv2.COLOR_RGB2BGR).astype(self._dtype, copy=False)
         result = {"img": image, "img_id": 0, "img_path": None, "img_shape": size, "ori_shape": size}
         result["scale_factor"] = 1.0, 1.0  # the heads ask for it, also where no step resizes
         for step in self._steps:
