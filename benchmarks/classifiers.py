@@ -132,9 +132,10 @@ class Suite:
         # The peer gets the model's own 88 px crop: its pixel-by-pixel matrices would take many gigabytes at 128.
         first = load_chips(self.test, limit=2).cropped(88)
         peer, start = torchattacks.JSMA(_Plain(self.models[0]), gamma=0.01), time.perf_counter()
-        peer(to_tensor([first.picture(item) for item in first.items]).contiguous(), labels[:2])
+        pair = to_tensor([first.picture(item) for item in first.items]).contiguous()
+        peer(pair, torch.tensor([chips.classes.index(label) for label in first.labels]))
         theirs = time.perf_counter() - start
-        options = {"per_class": None, "limit": 2, "imgsz": 88, "pixels": 77, "target": chips.classes[1]}
+        options = {"per_class": None, "limit": 2, "imgsz": 88, "pixels": 77, "target": chips.classes[2]}
         (result,) = self.run(model=self.models[0], attack="jsma", **options)
         target("jsma: torchattacks' time over ours", theirs / result["seconds"]["attack"], at_least=20)
 
