@@ -243,3 +243,12 @@ def test_the_loss_leaves_nothing_behind_in_a_model_that_is_training(name):
     assert all(torch.equal(value, state[key]) for key, value in model.state_dict().items())
     assert list(model.roi_head._modules) == children
     assert not getattr(model.roi_head, "iou_history", None)
+
+
+def test_detr_gives_the_objectness_of_each_decoder_layer():
+    model = live(next(name for name in FULLY_TRIED if name.startswith("detr/")))
+    detector = Attacker(model, precision="float32").detector
+    (head,) = heads_on(detector, to_tensor([NOISE]))
+    assert detector.softmax_queries
+    assert len(head.earlier) == model.decoder.num_layers - 1
+    torch.testing.assert_close(head.objectness.sigmoid(), head.logits.sigmoid().sum(2), atol=1e-4, rtol=0)

@@ -126,6 +126,11 @@ def joint_logit(first: Tensor, second: Tensor) -> Tensor:
     return first + second - torch.logaddexp(F.softplus(first), second)
 
 
+def any_class(logits: Tensor) -> Tensor:
+    """From softmax logits with "no object" last, the logit of there being an object."""
+    return logits[..., :-1].logsumexp(-1) - logits[..., -1]
+
+
 def one_against_rest(logits: Tensor) -> Tensor:
     """Softmax logits, background last, as the logit of each class's own probability."""
     shares = logits.log_softmax(-1)[..., :-1].clamp(max=-1e-6)

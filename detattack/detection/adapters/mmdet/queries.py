@@ -10,7 +10,7 @@ from mmdet.structures.bbox import bbox2roi, bbox_cxcywh_to_xyxy
 from torch import Tensor
 
 from detattack.core.boxes import extent
-from detattack.detection.adapters.base import ABSENT, Candidates, Layout, one_against_rest
+from detattack.detection.adapters.base import ABSENT, Candidates, Layout, any_class, one_against_rest
 from detattack.detection.adapters.mmdet import compat
 from detattack.detection.adapters.mmdet.base import MMDetector, defined_by, unsupported
 from detattack.detection.adapters.whole_gradient import WholeGradient
@@ -20,10 +20,10 @@ class QueryDetector(MMDetector):
     """What the two share. Only the backbone and neck may be bfloat16: positions need float32's precision."""
 
     @abstractmethod
-    def _queries(self, model: Any, features: Sequence[Tensor], samples: list[DetDataSample]) -> tuple[Tensor, Tensor]:
-        """The last layer's (batch, query, class) logits of the scores, and its corners in the input's pixels."""
+    def _queries(self, model: Any, features: Sequence[Tensor], samples: list[DetDataSample]) -> Candidates:
+        """The last layer's queries, with their corners in the input's pixels."""
 
-    def _on_pyramid(self, model: Any, features: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _on_pyramid(self, model: Any, features: Sequence[Tensor], size: Sequence[int]) -> Candidates:
         samples = [self._sample(size) for _ in range(len(features[0]))]
         with WholeGradient():
             return self._queries(model, [level.float() for level in features], samples)
@@ -31,13 +31,12 @@ class QueryDetector(MMDetector):
     def _probe(self, model: Any, images: Tensor) -> Any:
         features = model.extract_feat(images)
         owner = model if features[0].dtype == torch.float32 else self.model
-        logits, boxes = self._on_pyramid(owner, features, images.shape[2:])
+        head = self._on_pyramid(owner, features, images.shape[2:])
         # Rounding may reorder queries that were picked by their scores, and they are a set.
-        return logits.sort(1).values, boxes.sort(1).values / images.shape[2]
+        return head.logits.sort(1).values, head.shapes.sort(1).values / images.shape[2]
 
     def candidates(self, inputs: Tensor, layout: Layout) -> list[Candidates]:
-        logits, boxes = self._on_pyramid(self.model, self._pyramid(inputs), layout.padded)
-        return [Candidates(logits, lambda: boxes, fixed=False, queries=True)]
+        return [self._on_pyramid(self.model, self._pyramid(inputs), layout.padded)]
 
 
 def _score_logits(head: Any, logits: Tensor) -> Tensor:
@@ -58,14 +57,22 @@ class TransformerDetector(QueryDetector):
     def most_detections(self) -> int | None:
         return self.model.num_queries * (len(self.names) if self.final_head.loss_cls.use_sigmoid else 1)
 
-    def _queries(self, model: Any, features: Sequence[Tensor], samples: list[DetDataSample]) -> tuple[Tensor, Tensor]:
+    @property
+    def softmax_queries(self) -> bool:  # type: ignore[override]
+        return not self.final_head.loss_cls.use_sigmoid
+
+    def _queries(self, model: Any, features: Sequence[Tensor], samples: list[DetDataSample]) -> Candidates:
         head = model.bbox_head
-        logits, boxes = (layers[-1] for layers in head(**model.forward_transformer(features, samples)))
-        logits = _score_logits(head, logits)
+        layer_logits, layer_boxes = head(**model.forward_transformer(features, samples))
+        logits = _score_logits(head, layer_logits[-1])
         if cache := getattr(head, "cache_dict", None):  # DDQ keeps only the queries that differ from each other
             distinct = cache["distinct_query_mask"][-1][:: cache["num_heads"], 0]
             logits = logits.masked_fill(~distinct[..., None], ABSENT)
-        return logits, bbox_cxcywh_to_xyxy(boxes) * boxes.new_tensor(extent(samples[0].img_shape))
+        boxes = bbox_cxcywh_to_xyxy(layer_boxes[-1]) * logits.new_tensor(extent(samples[0].img_shape))
+        queries = Candidates(logits, lambda: boxes, fixed=False, queries=True)
+        if not head.loss_cls.use_sigmoid:
+            *queries.earlier, queries.objectness = map(any_class, layer_logits)
+        return queries
 
     def _image_losses(self, features: tuple[Tensor, ...], sample: DetDataSample) -> dict[str, Any]:
         model = self.model
@@ -98,13 +105,14 @@ class SparseDetector(QueryDetector):
     def _drop_masks(self) -> None:
         self.model.roi_head.mask_head = None
 
-    def _queries(self, model: Any, features: Sequence[Tensor], samples: list[DetDataSample]) -> tuple[Tensor, Tensor]:
+    def _queries(self, model: Any, features: Sequence[Tensor], samples: list[DetDataSample]) -> Candidates:
         head, first = model.roi_head, model.rpn_head.predict(features, samples)
         boxes, queries = [each.bboxes for each in first], torch.stack([each.features for each in first])
         for stage in range(head.num_stages):
             result = head._bbox_forward(stage, features, bbox2roi(boxes), queries, [each.metainfo for each in samples])
             boxes, queries = result["detached_proposals"], result["object_feats"]
-        return _score_logits(head.bbox_head[-1], result["cls_score"]), result["decoded_bboxes"].view(len(first), -1, 4)
+        logits = _score_logits(head.bbox_head[-1], result["cls_score"])
+        return Candidates(logits, lambda: result["decoded_bboxes"].view(len(first), -1, 4), fixed=False, queries=True)
 
     def _image_losses(self, features: tuple[Tensor, ...], sample: DetDataSample) -> dict[str, Any]:
         head = self.model.roi_head

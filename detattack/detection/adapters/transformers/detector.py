@@ -15,7 +15,7 @@ from detattack.core.modules import probe_image, weights_digest
 from detattack.core.pixels import Picture, Size
 from detattack.core.preparation import has_fast_bfloat16, prepare
 from detattack.core.randomness import Randomness
-from detattack.detection.adapters.base import Candidates, Detector, Layout, one_against_rest
+from detattack.detection.adapters.base import Candidates, Detector, Layout, any_class, one_against_rest
 from detattack.detection.adapters.labels import NO_CLASS, Labels
 from detattack.detection.adapters.transformers.preprocessing import Preprocessing
 from detattack.detection.adapters.whole_gradient import WholeGradient
@@ -41,11 +41,6 @@ class _InBfloat16(nn.Module):
         with torch.autocast(self._device_type, torch.bfloat16):
             outputs = self.part(*args, **kwargs)
         return tree_map_only(Tensor, Tensor.float, outputs)
-
-
-def _any_class(logits: Tensor) -> Tensor:
-    """From softmax logits with "no object" last, the logit of there being an object."""
-    return logits[..., :-1].logsumexp(-1) - logits[..., -1]
 
 
 def _accelerated(model: Any, precision: str | None) -> Any:
@@ -112,10 +107,10 @@ class TransformersDetector(Detector):
         boxes = layout.to_network(box_convert(outputs.pred_boxes, "cxcywh", "xyxy"))
         head = Candidates(logits[..., self._labels.numbers], lambda: boxes, fixed=False, queries=True)
         if self.softmax_queries:
-            head.objectness = _any_class(outputs.logits)
+            head.objectness = any_class(outputs.logits)
         if self._scores_layers:  # its first state is its input, and its last is the head's
             normalise, classify = self.fast.model.decoder.layernorm, self.fast.class_labels_classifier
-            head.earlier = [_any_class(classify(normalise(state))) for state in outputs.decoder_hidden_states[1:-1]]
+            head.earlier = [any_class(classify(normalise(state))) for state in outputs.decoder_hidden_states[1:-1]]
         return [head]
 
     def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
