@@ -43,9 +43,7 @@ def attack(shared, cascade, tmp_path):
 
 def test_strength_on_visdrone(attack):
     names = "untargeted,vanishing,mislabel,fabrication,tog-untargeted,tog-vanishing"
-    untargeted, vanishing, mislabel, fabrication, *published = attack(attack=names, target="truck", limit=1, steps=6)[
-        "results"
-    ]
+    untargeted, vanishing, mislabel, fabrication, *published = attack(attack=names, target="truck", limit=1)["results"]
     for row in (untargeted, vanishing):
         assert row["adversarial"]["ap50"] < 0.05 * row["clean"]["ap50"]
     assert vanishing["asr"] >= 0.98
