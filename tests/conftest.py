@@ -25,6 +25,11 @@ TWO_RANKS += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-add
 SHAPES = ["bar", "disc", "ring"]
 
 
+def pytest_collection_modifyitems(items):
+    """The manual's examples are the longest test, so they start first and no worker waits for them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_docs.py")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared"

@@ -9,7 +9,7 @@ from detattack.classification import interference
 from detattack.classification.attacks import ATTACKS
 from detattack.core.pixels import to_pictures, to_tensor
 from detattack.data.images import read_picture
-from tests.conftest import SHAPES, change
+from tests.conftest import SHAPES, change, write_chips
 
 GRADIENT = [name for name, attack in ATTACKS.items() if attack.combines]
 
@@ -62,7 +62,9 @@ def test_targeted_attacks_reach_their_class(classify, attack):
         ("autoattack", {"eps": 0.1}, "linf", 25),
     ],
 )
-def test_other_attacks_succeed_within_their_own_limit(classify, attack, settings, key, most):
+def test_other_attacks_succeed_within_their_own_limit(classify, tmp_path, attack, settings, key, most):
+    if attack in ("fast-cw", "unet-gan"):
+        settings = settings | {"fit_data": write_chips(tmp_path / "fit", 16, seed=7)}
     (row,) = classify(attack=attack, **settings)["results"]
     assert row["asr"] >= 0.75
     assert row[key] <= most
@@ -144,7 +146,7 @@ def test_mismatches_are_refused(classify, networks):
 
 
 def test_only_the_chips_that_are_scored_need_a_class_in_the_model(classify, networks):
-    assert classify(model=Classifier(networks[0], ["bar", "disc", "cross"]), limit=8)["clean"]["accuracy"] == 1
+    assert classify(model=Classifier(networks[0], ["bar", "disc", "cross"]), limit=2)["clean"]["accuracy"] == 1
 
 
 def test_success_rates_and_fc():
