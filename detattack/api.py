@@ -41,6 +41,8 @@ from detattack.runtime import choose_device, cpu_threads
 from detattack.settings import Model
 
 _DEMO_SCENES = 24
+_DEMO_AUDIT_SCENES = 12
+"""An audit costs about a dozen runs, and the demo should end within a minute on two cores."""
 _DEMO_NOTE = "The demo's scenes are synthetic and its detector is a toy: these figures say nothing about real models."
 
 
@@ -101,7 +103,8 @@ def execute(command: str, options: Options) -> Any:
             options.require("model", "data", *(["images"] if command == "eval" else []))
             return _run(command, options)
         with tempfile.TemporaryDirectory(prefix="detattack-demo-") as folder:
-            data = scenes.write_scenes(Path(folder), options.limit or _DEMO_SCENES)
+            usual = _DEMO_AUDIT_SCENES if options.audit else _DEMO_SCENES
+            data = scenes.write_scenes(Path(folder), options.limit or usual)
             options = replace(options, model=(Model(str(scenes.DETECTOR)),), data=data)
             if not options.audit:
                 return _run("det", replace(options, attack=options.attack or ("vanishing",)), is_demo=True)
