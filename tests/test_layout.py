@@ -1,13 +1,12 @@
 """The layers of the package, read from its imports, those inside functions included."""
 
 import ast
-import subprocess
-import sys
 from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.conftest import ROOT
+from tests.detection.families import FRAMEWORKS, frameworks_imported_by
 
 LEAVES = {"errors", "settings"}
 BELOW = {
@@ -22,7 +21,6 @@ BELOW = {
     "analysis": {"core", "data", "detection", "runs"},
     "reports": {"core", "data", "runs", "analysis"},
 }
-FRAMEWORKS = {"ultralytics", "mmdet", "mmengine", "mmcv", "transformers", "onnxruntime"}
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_bytes())
     for path in (ROOT / "detattack").rglob("*.py")
@@ -74,6 +72,5 @@ def test_analysis_and_reports_reach_no_model():
 def test_a_user_of_one_framework_imports_no_other(framework):
     own = {"yolo": {"ultralytics"}, "mmdet": {"mmdet", "mmengine", "mmcv"}}[framework]
     its_own_imports = {"transformers"} if framework == "mmdet" else set()
-    script = f"import sys, detattack.api, detattack.detection.adapters.{framework}.loading; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout.split()
-    assert set(loaded) & FRAMEWORKS - its_own_imports == own
+    loaded = frameworks_imported_by(f"import detattack.api, detattack.detection.adapters.{framework}.loading")
+    assert loaded - its_own_imports == own

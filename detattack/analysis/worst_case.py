@@ -68,7 +68,8 @@ class Analysis:
     ) -> Result:
         scorer, key = self.scorers[victim], clean_key(condition, victim)
         if key not in self._clean:
-            self._clean[key] = scorer.score(self.ledger.found(key), self.ledger.found(key))
+            unattacked = self.ledger.found(key)
+            self._clean[key] = scorer.score(unattacked, unattacked)
         clean = self._clean[key]
         attacked = scorer.score(found, clean.predictions)
         return Result(clean, attacked, scorer.success(condition, clean, attacked, records), records, sources)
@@ -82,10 +83,11 @@ class Analysis:
         clean = next(iter(members.values())).clean.predictions
 
         def worst_for(image: int) -> Result:
-            left = (scorer.survival(condition, image, r.attacked.predictions[image], clean[image]) for r in results)
-            return results[min(zip(left, range(len(results))))[1]]
+            return min(
+                members.values(),
+                key=lambda member: scorer.survival(condition, image, member.attacked.predictions[image], clean[image]),
+            )
 
-        results = list(members.values())
         picks = [worst_for(image) for image in range(len(clean))]
         found = [pick.attacked.predictions[image] for image, pick in enumerate(picks)]
         records = [pick.records[image] for image, pick in enumerate(picks)]
