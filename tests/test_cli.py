@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -120,3 +121,25 @@ def test_an_unexpected_error_is_one_line_and_is_not_a_failed_gate(det, monkeypat
     monkeypatch.setattr("detattack.api.execute", failing)
     assert det() == status
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_visdrone_folder_becomes_a_coco_file_and_none_is_overwritten(scenes, tmp_path, capsys):
+    shutil.copytree(scenes.parent / "images", tmp_path / "drone/images")
+    (tmp_path / "drone/annotations").mkdir()
+    for image in (tmp_path / "drone/images").iterdir():
+        (tmp_path / f"drone/annotations/{image.stem}.txt").write_text("10,20,30,40,1,4,0,0\n")
+    out = tmp_path / "new/val.json"
+    assert main(["visdrone-to-coco", str(tmp_path / "drone"), str(out)]) == 0
+    content = json.loads(out.read_text())
+    assert [box["bbox"] for box in content["annotations"]] == [[10, 20, 30, 40]] * 6
+    assert (out.parent / content["images"][0]["file_name"]).is_file()
+    assert main(["visdrone-to-coco", str(tmp_path / "drone"), str(out)]) == 2
+    assert main(["visdrone-to-coco", str(tmp_path / "nothing"), str(tmp_path / "other.json")]) == 2
+    assert "exists already" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["test-mmdet", "nothing.py", "a.pth"], ["train-mmdet", "nothing.py"]])
+def test_mmdets_own_scripts_get_their_arguments(words, capsys, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")  # which the scripts would set for good
+    assert main(words) == 2
+    assert "nothing.py: no such file" in capsys.readouterr().err

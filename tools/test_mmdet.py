@@ -1,6 +1,8 @@
-"""mmdet's own tools/test.py, with the same arguments, on a compiled mmcv or on mmcv-lite."""
+"""The same as `detattack test-mmdet`."""
 
-from detattack.cli.mmdet_tools import run_stock_tool
+import sys
+
+from detattack.cli import main
 
 if __name__ == "__main__":
-    run_stock_tool("test.py")
+    sys.exit(main(["test-mmdet", *sys.argv[1:]]))

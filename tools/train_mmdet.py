@@ -1,6 +1,8 @@
-"""mmdet's own tools/train.py, with the same arguments, on a compiled mmcv or on mmcv-lite."""
+"""The same as `detattack train-mmdet`."""
 
-from detattack.cli.mmdet_tools import run_stock_tool
+import sys
+
+from detattack.cli import main
 
 if __name__ == "__main__":
-    run_stock_tool("train.py")
+    sys.exit(main(["train-mmdet", *sys.argv[1:]]))

@@ -20,7 +20,15 @@ _COMMANDS = {
     "report": "make a stored run's page again, with no model",
     "demo": "attack the embedded detector on synthetic scenes",
     "list": "name the attacks, their parts, the defences and the architectures",
+    "test-mmdet": "run mmdet's own tools/test.py with its arguments, also on mmcv-lite",
+    "train-mmdet": "run mmdet's own tools/train.py with its arguments, also on mmcv-lite",
+    "visdrone-to-coco": "convert a VisDrone2019-DET folder to a COCO file, for mmdet's data sets",
 }
+_POSITIONAL = {
+    "report": {"run": "the run folder"},
+    "visdrone-to-coco": {"folder": "holds images/ and annotations/", "out": "the JSON file to write"},
+}
+"""The commands that take no options, with their arguments."""
 _PRESET = "a YAML file of options, which the command line overrides"
 
 
@@ -37,8 +45,8 @@ def _parser() -> _Parser:
         sub = commands.add_parser(
             command, help=text, description=text, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
-        if command == "report":
-            sub.add_argument("run", help="the run folder")
+        for name, meaning in _POSITIONAL.get(command, {}).items():
+            sub.add_argument(name, help=meaning)
         own = list(options_of(command).values())
         for option in own:
             parse = option.metadata["parse"]
@@ -66,7 +74,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the typed values of the options that were given for it."""
     given = vars(_parser().parse_args(arguments))
     command = given.pop("command")
-    if command == "report":
+    if command in _POSITIONAL:
         return command, given
     presets: dict[str, Any] = {}
     for name in given.pop("config", []):

@@ -17,7 +17,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detattack import Attacker, InputError
-from detattack.cli.mmdet_tools import run_stock_tool
+from detattack.cli import main
 from detattack.core import filters
 from detattack.core.pixels import to_levels, to_tensor
 from detattack.data import demo, visdrone
@@ -319,10 +319,9 @@ def test_the_stock_test_script_keeps_the_attacked_results(toy, tmp_path):
 def test_only_an_error_of_mmdets_own_keeps_its_traceback(toy, tmp_path, monkeypatch, capsys, arguments, status, said):
     config = toy(PLAIN, attack_hook())
     config.dump(tmp_path / "config.py")
-    monkeypatch.setattr(sys, "argv", ["test.py", str(tmp_path / "config.py"), config.load_from, *arguments])
     monkeypatch.setenv("LOCAL_RANK", "0")  # which the script would set for good
     with pytest.raises(SystemExit) as exit:
-        run_stock_tool("test.py")
+        sys.exit(main(["test-mmdet", str(tmp_path / "config.py"), config.load_from, *arguments]))
     errors = capsys.readouterr().err
     assert (exit.value.code, said in errors, "Traceback" in errors) == (status, True, status == 4)
 
