@@ -217,7 +217,7 @@ class Options:
         None, parsers.text, f"{_RUNS} train-cls demo attacker", "cpu, cuda or cuda:N (default: CUDA when present)"
     )
     precision: str | None = _option(
-        None, _PRECISION, f"audit {_DETECTOR_ATTACKS}", "of the gradients: auto (default), float32 or bfloat16"
+        None, _PRECISION, f"cls audit {_DETECTOR_ATTACKS}", "of the gradients: auto (default), float32 or bfloat16"
     )
     batch: int | None = _option(None, whole(1), f"{_RUNS} train-cls", "images at a time (default: by their size)")
     threads: int | None = _option(None, whole(1, 4096), f"{_RUNS} train-cls attacker", "torch's CPU threads")

@@ -95,9 +95,19 @@ def _build(spec: str) -> Model:
 def classifier_models(options: Options, models: Sequence[Model]) -> list[Model]:
     """Classifiers take their preprocessing from their checkpoint or `Classifier`, so they have few settings."""
     for model in models:
-        if own := [name for name in MODEL_SETTINGS if name != "class_map" and getattr(model, name) is not None]:
-            raise InputError(f"{own[0]} is a detector's setting; a classifier's Model takes only name and class_map")
-    return [replace(model, class_map=model.class_map or options.class_map or None) for model in models]
+        own = (name for name in MODEL_SETTINGS if getattr(model, name) is not None)
+        if foreign := [name for name in own if name not in ("class_map", "precision")]:
+            raise InputError(
+                f"{foreign[0]} is a detector's setting; a classifier's Model takes only name, class_map and precision"
+            )
+    return [
+        replace(
+            model,
+            class_map=model.class_map or options.class_map or None,
+            precision=model.precision or options.precision,
+        )
+        for model in models
+    ]
 
 
 def detector_models(options: Options, models: Sequence[Model]) -> list[Model]:
