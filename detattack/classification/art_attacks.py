@@ -1,6 +1,7 @@
 """Baselines from the Adversarial Robustness Toolbox, behind the `art` extra, scored like any of ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -31,6 +32,13 @@ class _Counted(nn.Module):
         return self.job.query(images.float(), [0] * len(images))
 
 
+@contextmanager
+def _as_art_needs(job: ChipJob) -> Iterator[None]:
+    """ART draws from the global generators, and puts every tensor on the current card, which it cannot be told."""
+    with torch.cuda.device_of(job.clean), global_seed(job.rng.seeds()[0], job.clean.device):
+        yield
+
+
 def _art(job: ChipJob) -> tuple[Any, Any, np.ndarray]:
     """ART's attacks, the job's model as ART's estimator, and the one-hot classes to leave or reach."""
     if find_spec("art") is None:
@@ -53,10 +61,12 @@ def _art(job: ChipJob) -> tuple[Any, Any, np.ndarray]:
 def _generated(job: ChipJob, build: Callable[[Any, dict[str, Any]], Any]) -> Perturbed:
     if job.budget.eps == 0:
         return job.result(job.clean)
-    evasion, estimator, labels = _art(job)
     norm = np.inf if job.settings.norm == "linf" else 2
-    attack = build(evasion, {"estimator": estimator, "norm": norm, "eps": job.budget.eps, "batch_size": len(job.clean)})
-    with global_seed(job.rng.seeds()[0], job.clean.device):
+    with _as_art_needs(job):
+        evasion, estimator, labels = _art(job)
+        attack = build(
+            evasion, {"estimator": estimator, "norm": norm, "eps": job.budget.eps, "batch_size": len(labels)}
+        )
         images = attack.generate(job.clean.contiguous().cpu().numpy(), labels)
     # ART works on whole batches, so only the mean number of queries is known.
     return job.result(
@@ -65,8 +75,8 @@ def _generated(job: ChipJob, build: Callable[[Any, dict[str, Any]], Any]) -> Per
 
 
 def square(job: ChipJob) -> Perturbed:
-    # Each of ART's iterations makes three queries.
     """Square Attack (Andriushchenko et al. 2020), within the `queries` setting."""
+    # Each of ART's iterations makes three queries.
     rounds = max((job.settings.queries or USUAL_QUERIES) // 3 - 1, 1)
     return _generated(job, lambda evasion, shared: evasion.SquareAttack(**shared, max_iter=rounds, verbose=False))
 
@@ -106,7 +116,7 @@ def _patch_attack(job: ChipJob, rounds: int) -> tuple[Any, np.ndarray]:
 def fit_patch(draw: Callable[[], ChipJob]) -> Weights:
     """Train one adversarial patch (Brown et al. 2017) on a job that `draw` gives."""
     job = draw()
-    with global_seed(job.rng.seeds()[0], job.clean.device):
+    with _as_art_needs(job):
         attack, labels = _patch_attack(job, job.recipe.steps)
         patch, _ = attack.generate(job.clean.contiguous().cpu().numpy(), labels)
     return {"patch": torch.from_numpy(patch)}
@@ -114,7 +124,7 @@ def fit_patch(draw: Callable[[], ChipJob]) -> Weights:
 
 def patch(job: ChipJob) -> Perturbed:
     """Paste the fitted patch on each chip."""
-    with global_seed(job.rng.seeds()[0], job.clean.device):
+    with _as_art_needs(job):
         attack, _ = _patch_attack(job, 1)
         images = attack.apply_patch(
             job.clean.contiguous().cpu().numpy(), PATCH_SCALE, job.fitted["patch"].cpu().numpy()
