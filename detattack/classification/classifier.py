@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detattack.classification.stem import speed_up_stem
 from detattack.core.modules import frozen_copy, probe_image, weights_digest
 from detattack.core.pixels import straight_through, whole_levels
 from detattack.core.preparation import prepare
@@ -114,15 +115,22 @@ class Classifier:
         if not isinstance(network, nn.Module) or not isinstance(preprocessing, Preprocessing | None):
             raise InputError("Classifier takes an nn.Module, its class names, and a detattack.Preprocessing")
         self.device = torch.device(device)
-        self.network = frozen_copy(network, self.device)
+        self.network = self._fast = frozen_copy(network, self.device)
         self.classes = None if classes is None else _in_order(classes)
         self.preprocessing = preprocessing or Preprocessing()
         first = next((weight for weight in self.network.parameters() if weight.ndim == 4), None)
         self._takes_colour = first is not None and first.shape[1] == 3
         self._memory_format = torch.contiguous_format
 
-    def prepare(self, channels: int, height: int, width: int) -> int:
-        """Check that the network takes images of this shape, make it fast, and return its number of classes."""
+    def prepare(self, channels: int, height: int, width: int, precision: str | None = None) -> int:
+        """Check that the network takes images of a shape, make it fast, and return its number of classes.
+
+        Args:
+            channels: of the images.
+            height: in pixels, before the preprocessing.
+            width: likewise.
+            precision: of `fast_logits`: `auto` (the default), `float32` or `bfloat16`.
+        """
         probe = probe_image(channels, height, width, self.device).repeat(2, 1, 1, 1)
         with blaming(f"the model does not take {channels}x{height}x{width} images"):
             logits = self(probe)
@@ -133,8 +141,9 @@ class Classifier:
         if not logits.isfinite().all():
             raise InputError("the model returns logits that are not finite")
         self.digest = weights_digest(self.network)
-        copies = prepare(self.network, _logits, self._inputs(probe))
-        self.network, self._memory_format = copies.model, copies.memory_format
+        speed_up_stem(self.network)
+        copies = prepare(self.network, _differences, self._inputs(probe), precision or "auto")
+        self.network, self._fast, self._memory_format = copies.model, copies.fast, copies.memory_format
         return logits.shape[1]
 
     def _inputs(self, images: Tensor) -> Tensor:
@@ -144,9 +153,16 @@ class Classifier:
         return images.clone(memory_format=self._memory_format)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """The logits of a batch in [0, 1]."""
+        """The logits of a batch in [0, 1], computed in float32."""
+        return self._through(self.network, images)
+
+    def fast_logits(self, images: Tensor) -> Tensor:
+        """The same for gradients alone. They may have been computed in bfloat16, so they must decide nothing."""
+        return self._through(self._fast, images).float()
+
+    def _through(self, network: nn.Module, images: Tensor) -> Tensor:
         inputs = self._inputs(images)
-        logits = [_logits(self.network, part) for part in inputs.split(max(1, BATCH_PIXELS // inputs[0, 0].numel()))]
+        logits = [_logits(network, part) for part in inputs.split(max(1, BATCH_PIXELS // inputs[0, 0].numel()))]
         return logits[0] if len(logits) == 1 else torch.cat(logits)
 
 
@@ -158,6 +174,12 @@ def _logits(network: nn.Module, inputs: Tensor) -> Tensor:
     if not isinstance(output, Tensor):
         raise InputError("the model is not a classifier: it must return logits of shape (batch, classes)")
     return output
+
+
+def _differences(network: nn.Module, inputs: Tensor) -> Tensor:
+    """Attacks follow only the differences between logits, whose loss to rounding a large common part would hide."""
+    logits = _logits(network, inputs).float()
+    return logits - logits.mean(1, keepdim=True)
 
 
 def _in_order(classes: Sequence[str] | Mapping) -> list[str]:

@@ -15,7 +15,9 @@ class ChipJob(Job):
     """A `Job` on a classifier: its `model`, each chip's true class (`labels`), and the `target` class if any."""
 
     model: Callable[[Tensor], Tensor]
-    """The ensemble's mean logits."""
+    """The ensemble's mean logits, in float32. Every decision on success rests on these."""
+    fast_model: Callable[[Tensor], Tensor]
+    """The same for gradients alone, which may be computed in bfloat16."""
     labels: Tensor
     target: int | None = None
     defence: Sequence[Transform] = ()
@@ -53,8 +55,8 @@ class ChipJob(Job):
         return lead if self.target is None else -lead
 
     def fooled(self, logits: Tensor, owners: list[int]) -> Tensor:
-        # The slack keeps a success from being undone by rounding in another batch.
         """Whether the attack has succeeded, for the `logits` of images that derive from the chips at `owners`."""
+        # The slack keeps a success from being undone by rounding in another batch.
         return self.resistance(logits, owners, hard=True) < -1e-3
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ def cross_entropy(job: ChipJob) -> Perturbed:
     """Raise the true class's cross-entropy, or lower the target's."""
 
     def loss(view: View) -> Tensor:
-        odds = job.resistance(job.model(view.images), view.index)
+        odds = job.resistance(job.fast_model(view.images), view.index)
         # This has the cross-entropy's gradient, with a floor where a very sure model would round it to zero.
         return odds * torch.sigmoid(-odds if job.target is None else odds).detach().clamp(min=1e-15)
 
@@ -25,7 +25,7 @@ def cross_entropy(job: ChipJob) -> Perturbed:
 
 def log_odds(job: ChipJob) -> Perturbed:
     """Every copy of a transform weighs the same, however sure the model is of it."""
-    return job.descend(lambda view: job.resistance(job.model(view.images), view.index))
+    return job.descend(lambda view: job.resistance(job.fast_model(view.images), view.index))
 
 
 def _training_batch(job: ChipJob) -> TrainingBatch:

@@ -1,6 +1,7 @@
 """Classifiers and chips, as the run loop sees them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -61,7 +62,10 @@ class ClassificationTask(Task):
         resizes = all(model.preprocessing.resize for model in self.classifiers)
         self.crop = settings.data.crop or trained_on or (None if resizes or chips.colour else USUAL_SIDE)
         size = chips.cropped(self.crop).items[0].size
-        counts = [model.prepare(3 if chips.colour else 1, *size) for model in self.classifiers]
+        counts = [
+            classifier.prepare(3 if chips.colour else 1, *size, model.precision)
+            for classifier, model in zip(self.classifiers, self.models)
+        ]
         self.classes = self._class_names(chips, counts[0])
         self._orders = [self._order(i, count) for i, count in enumerate(counts)]
         self._use(chips, settings.data)
@@ -129,8 +133,13 @@ class ClassificationTask(Task):
     def _target(self, plan: Plan) -> int | None:
         return None if plan.settings.target is None else find_label(plan.settings.target, self.classes)
 
-    def _logits(self, model: int, images: Tensor) -> Tensor:
-        return self.classifiers[model](images)[:, self._orders[model]]
+    def _logits(self, models: Sequence[int], images: Tensor, *, fast: bool = False) -> Tensor:
+        """The mean of the models' logits, in the order of `classes`. With `fast` they serve for gradients alone."""
+        each = [
+            (self.classifiers[i].fast_logits if fast else self.classifiers[i])(images).index_select(1, self._orders[i])
+            for i in models
+        ]
+        return each[0] if len(each) == 1 else torch.stack(each).mean(0)
 
     @torch.no_grad()
     def predict(self, model: int, batch: Batch, pictures: list[Picture], defence: Defence | None) -> list[Prediction]:
@@ -138,7 +147,7 @@ class ClassificationTask(Task):
         images = to_tensor(pictures, self.device)
         rng = Randomness.for_purpose("defence", self.settings.attack.seed, batch.names)
         shown = (view.images for view in defence.views(images, rng)) if defence else [images]
-        logits = torch.stack([self._logits(model, each) for each in shown]).cpu()
+        logits = torch.stack([self._logits([model], each) for each in shown]).cpu()
         if not logits.isfinite().all():
             raise InputError(f"{self.names[model]} returns logits that are not finite for {some(batch.names)}")
         votes = F.one_hot(logits.argmax(2), logits.shape[2]).float().mean(0)
@@ -157,7 +166,8 @@ class ClassificationTask(Task):
         return ChipJob(
             **plan.job_fields(clean, batch.names, clean[0].numel()),
             partners=self.partners(batch, self.labels, (clean.shape[2], clean.shape[3])),
-            model=lambda images: torch.stack([self._logits(i, images) for i in surrogates]).mean(0),
+            model=partial(self._logits, surrogates),
+            fast_model=partial(self._logits, surrogates, fast=True),
             labels=torch.tensor(self.labels[batch.positions], device=self.device),
             target=self._target(plan),
             defence=plan.defence.stages if plan.defence else (),
