@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from detattack.classification import art_attacks, interference, minimal, objectives, sparse
+from detattack.classification import art_attacks, interference, minimal, objectives, sigma_zero, sparse
 from detattack.core import rules, transforms
 from detattack.core.attack import Attack, noise
 from detattack.core.corrupting import CORRUPTION_ATTACKS
@@ -79,6 +79,12 @@ ATTACKS = {
     "unet-gan": _generator(
         summary="the same with a discriminator (reconstruction)",
         fit=partial(objectives.fit_generator, discriminator=True),
+    ),
+    "sigma-zero": _own_limit(
+        summary="sparse: gradient descent on a smooth count of the changed pixels",
+        run=sigma_zero.sigma_zero,
+        recipe=Recipe(steps=300),
+        reads=("steps", "target", "pixels"),
     ),
     "de-jsma": _own_limit(
         summary="sparse: saliency picks pixels, evolution their values (reconstruction)",

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from detattack import Classifier, InputError, Preprocessing
 from detattack.analysis import classification as metrics
 from detattack.classification import interference
 from detattack.classification.attacks import ATTACKS
+from detattack.classification.job import ChipJob
 from detattack.core.pixels import to_pictures, to_tensor
 from detattack.data.images import read_picture
 from tests.conftest import SHAPES, change, write_chips
@@ -21,7 +24,7 @@ def before_and_after(chips, run):
 
 @pytest.mark.parametrize("attack", [*GRADIENT, "bsr+tim+dim", "auto"])
 def test_gradient_attacks_succeed_within_the_budget(classify, attack):
-    report = classify(attack=attack, eps=0.1)
+    report = classify(attack=attack, eps=0.1, precision="float32")
     assert report["clean"]["accuracy"] == 1
     assert report["asr"] >= 0.8
     assert report["linf"] == 25
@@ -37,9 +40,11 @@ def test_noise_does_not(classify):
     assert classify(attack="noise", eps=0.05)["asr"] <= 0.2
 
 
-@pytest.mark.parametrize("attack", ["pgd", "tbaa", "de-jsma", "jsma", "deepfool", "sparsefool", "cw", "fast-cw"])
+@pytest.mark.parametrize(
+    "attack", ["pgd", "tbaa", "sigma-zero", "de-jsma", "jsma", "deepfool", "sparsefool", "cw", "fast-cw"]
+)
 def test_targeted_attacks_reach_their_class(classify, attack):
-    settings = {"pixels": 200} if "jsma" in attack else {"steps": 40}
+    settings = {"pixels": 200} if "pixels" in ATTACKS[attack].reads else {"steps": 40}
     (row,) = classify(attack=attack, target="ring", eps=0.4, per_class=2, **settings)["results"]
     assert row["asr"] == 1
     assert row["asr_per_class"]["ring"] is None
@@ -76,11 +81,42 @@ def test_the_patch_is_local_and_does_harm(classify):
     assert row["asr"] >= 0.5
 
 
-def test_a_sparse_attack_that_cannot_win_still_keeps_its_limit(classify, chips, tmp_path):
-    classify(attack="de-jsma", pixels=7, eps=2 / 255)
+@pytest.mark.parametrize("attack", ["de-jsma", "sigma-zero"])
+def test_a_sparse_attack_that_cannot_win_still_keeps_its_limit(classify, chips, tmp_path, attack):
+    classify(attack=attack, pixels=7, eps=2 / 255)
     for clean, attacked in zip(*before_and_after(chips, tmp_path / "run")):
         assert 0 < np.count_nonzero(change(clean, attacked)) <= 7
         assert change(clean, attacked).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("attack", "settings"), [("square", {"queries": 6}), ("autoattack", {"eps": 0.3}), ("patch", {"steps": 1})]
+)
+def test_art_is_built_and_run_on_the_chips_card(classify, monkeypatch, attack, settings):
+    """ART takes the current card whenever it builds an estimator, and AutoAttack builds its own."""
+    from art.estimators.pytorch import PyTorchEstimator
+
+    current, seen = [], []
+
+    @contextmanager
+    def device_of(tensor):
+        current.append(tensor.device)
+        yield
+        current.pop()
+
+    def watched(method):
+        def call(*args, **kwargs):
+            seen.append(list(current))
+            return method(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(PyTorchEstimator, "__init__", watched(PyTorchEstimator.__init__))
+    monkeypatch.setattr(ChipJob, "query", watched(ChipJob.query))
+    classify(attack=attack, per_class=1, **settings)
+    assert seen
+    assert all(devices == [torch.device("cpu")] for devices in seen)
 
 
 def test_interference_keeps_its_energy_cap():
@@ -105,7 +141,7 @@ def test_agreement_with_torchattacks(classify, networks, chips, tmp_path, ours, 
     # A cooler softmax: where it saturates, torchattacks' float32 cross-entropy loses the true class's gradient.
     model = torch.nn.Sequential(networks[0], torch.nn.Linear(3, 3, bias=False)).eval()
     model[1].weight.data = torch.eye(3) / 4
-    classify(model=model, attack=ours, eps=10 / 255)
+    classify(model=model, attack=ours, eps=10 / 255, precision="float32")
     clean, attacked = before_and_after(chips, tmp_path / "run")
     steps = {} if ours == "fgsm" else {"alpha": 1 / 255, "steps": 10}
     steps |= {"decay": 1, "len_kernel": 7, "diversity_prob": 0} if ours == "tim" else {}
