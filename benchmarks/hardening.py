@@ -1,107 +1,66 @@
-"""A short adversarial fine-tune against a plain one of the same length, scored under the 1/255 attack."""
+"""`harden` with its defaults, and whether the gain holds against stronger and transferred attacks on other images."""
 
-import json
-from dataclasses import replace
+import shutil
+import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import yaml
+import detattack
+from benchmarks.common import DETECTORS, arguments, detect, models, row, scratch, target
 
-from benchmarks.common import arguments, detect, every, models, row, scratch, target
-from detattack.data import coco, visdrone
-from detattack.runtime import cpu_threads
-
-SETTINGS = {"attack": "untargeted", "eps": 1 / 255}
+EPS = 1 / 255
+LONG_ATTACK = 100
+"""Steps. A masked gradient gives way to many more than were trained against."""
 
 
-def tuned_yolo(shared: Path, folder: Path, epochs: int, adversarial: bool) -> dict[str, Any]:
-    import torch
-
-    from detattack.trainers import adversarial_trainer
-
-    # isort: split
-    from ultralytics import YOLO
-
-    data = visdrone.load(every(1, shared, folder, "train"), None)
-    root = data.items[0].path.parents[1]
-    (root / "labels").mkdir(exist_ok=True)
-    for item, truth in zip(data.items, data.truths or []):
-        boxes = truth.boxes.clip(0, item.size[::-1] * 2) / (item.size[::-1] * 2)
-        lines = (f"{k} {(a + c) / 2} {(b + d) / 2} {c - a} {d - b}\n" for k, (a, b, c, d) in zip(truth.labels, boxes))
-        (root / "labels" / f"{item.name}.txt").write_text("".join(lines))
-    (root / "few.txt").write_text(str(data.items[0].path))  # the trainer insists on validating once
-    (root / "train.yaml").write_text(yaml.safe_dump({"train": "images", "val": "few.txt", "names": data.classes}))
-    model, threads = YOLO(models(shared, ["yolov5nu"])["model"][0]), torch.get_num_threads()
-    model.add_callback("on_train_start", lambda trainer: torch.set_num_threads(threads))
-    with cpu_threads(threads), mock.patch("ultralytics.data.utils.check_font"):
-        model.train(
-            trainer=adversarial_trainer(0.5, **SETTINGS) if adversarial else None,
-            data=root / "train.yaml",
-            project=folder,
-            **{
-                "epochs": epochs,
-                "batch": 4,
-                "nbs": 4,
-                "optimizer": "AdamW",
-                "lr0": 3e-4,
-                "lrf": 0.1,
-                "warmup_epochs": 0,
-            },
-            **{"rect": True, "scale": 0.1, "val": False, "plots": False, "amp": False, "verbose": False, "cache": True},
-        )
-    return {"model": model.trainer.last}
+def one_model(shared: Path, name: str) -> dict[str, Any]:
+    return {option: value for option, value in models(shared, [name]).items() if value}
 
 
-def tuned_cascade(shared: Path, folder: Path, epochs: int, adversarial: bool) -> dict[str, Any]:
-    import detattack.hooks  # noqa: F401
+def split_val(shared: Path, folder: Path, step: int) -> tuple[Path, Path]:
+    """Two VisDrone folders: the images that `harden` is given as --val, and every `step`-th of the others."""
+    source = shared / "data/visdrone/val"
+    names = sorted(path.stem for path in (source / "images").iterdir())
+    parts = {"given": names[::3], "others": [name for i, name in enumerate(names) if i % 3][::step]}
+    for part, chosen in parts.items():
+        for kind, suffix in (("images", ".jpg"), ("annotations", ".txt")):
+            (folder / part / kind).mkdir(parents=True)
+            for name in chosen:
+                shutil.copyfile(source / kind / f"{name}{suffix}", folder / part / kind / f"{name}{suffix}")
+    return folder / "given", folder / "others"
 
-    # isort: split
-    from mmengine import Config
-    from mmengine.runner import Runner
 
-    options, data = models(shared, ["cascade"]), visdrone.load(shared / "data/visdrone/train", None)
-    (folder / "train.json").write_text(
-        json.dumps(coco.as_coco(replace(data, image_ids=list(range(len(data.items)))), folder))
-    )
-    config = Config.fromfile(options["config"])
-    load, resize, boxes, _ = config.test_pipeline
-    pipeline = [load, boxes, resize, {"type": "RandomFlip", "prob": 0.5}, {"type": "PackDetInputs"}]
-    dataset = {**config.test_dataloader.dataset, "data_root": str(folder), "ann_file": "train.json", "test_mode": False}
-    config.update(
-        train_dataloader={
-            "batch_size": 2,
-            "sampler": {"type": "DefaultSampler"},
-            "dataset": dataset | {"pipeline": pipeline},
-        },
-        train_cfg={"by_epoch": True, "max_epochs": epochs},
-        optim_wrapper={"optimizer": {"type": "AdamW", "lr": 1e-4}},
-        param_scheduler=[{"type": "CosineAnnealingLR", "convert_to_iter_based": True}],
-        custom_hooks=[{"type": "AdversarialTrainingHook", **SETTINGS}] if adversarial else [],
-        load_from=str(options["model"][0]),
-        work_dir=str(folder / f"cascade-{adversarial}"),
-        randomness={"seed": 0},
-        log_level="ERROR",
-    )
-    Runner.from_cfg(config).train()
-    return options | {"model": Path(config.work_dir) / f"epoch_{epochs}.pth"}
+def attack_both(original: dict[str, Any], hardened: Path, data: Path) -> tuple[float, float]:
+    """Print the AP50 of both models under each attack. Return the hardened one's clean and worst, over the clean."""
+    own, common = original | {"model": [hardened]}, {"data": data, "eps": EPS}
+    before, after = detect(**original | {"victim": [*original["model"], hardened]}, **common)["results"]
+    clean = before["clean"]["ap50"]
+    row("original", "clean", clean)
+    row("original", "untargeted", before["adversarial"]["ap50"])
+    row("hardened", "clean", after["clean"]["ap50"])
+    row("hardened", "untargeted, made on the original", after["adversarial"]["ap50"])
+    left = [after["adversarial"]["ap50"]]
+    for name, settings in (("auto", {"attack": "auto"}), (f"untargeted, {LONG_ATTACK} steps", {"steps": LONG_ATTACK})):
+        report = detect(**own, **common, **settings)
+        left.append(report["adversarial"]["ap50"])
+        row("hardened", name, left[-1], *report["warnings"])
+    return after["clean"]["ap50"] / clean, min(left) / clean
 
 
 if __name__ == "__main__":
-    tuners = {"ultralytics": tuned_yolo, "mmdet": tuned_cascade}
-    args = arguments(__doc__, list(tuners), every=6, epochs=2)
-    with scratch() as folder:
-        for part in args.parts:
-            left = []
-            for adversarial in (False, True):
-                tuned = tuners[part](args.shared, folder, args.epochs, adversarial)
-                report = detect(data=every(args.every, args.shared, folder), **tuned, **SETTINGS)
-                left.append(report["adversarial"]["ap50"])
-                row(
-                    part,
-                    "adversarial" if adversarial else "plain",
-                    "AP50: clean, attacked",
-                    report["clean"]["ap50"],
-                    left[-1],
-                )
-            target("attacked AP50, adversarial over plain", left[1] / max(left[0], 1e-9), at_least=1)
+    args = arguments(__doc__, list(DETECTORS), every=1, epochs=0, sample=0)
+    for part in args.parts:
+        with scratch() as folder:
+            (given, others), original = split_val(args.shared, folder, args.every), one_model(args.shared, part)
+            smaller, started = {"epochs": args.epochs or None, "sample": args.sample or None}, time.perf_counter()
+            training = args.shared / "data/visdrone/train"
+            report = detattack.harden(**original, data=training, val=given, eps=EPS, out=folder / "out", **smaller)
+            minutes = (time.perf_counter() - started) / 60
+            for model in report["audit"]["models"]:
+                point = model["breaking_point"]
+                row(part, model["name"], "breaking point, dB", point["psnr"], *(point["interval"] or [point["reason"]]))
+            kept, left = attack_both(original, report.folder / report["hardening"]["checkpoint"], others)
+            if part == "yolov5nu":
+                target("minutes", minutes, at_most=20)
+                target("clean AP50, over the original's", kept, at_least=0.85)
+                target("the worst attacked AP50, over the original's clean", left, at_least=0.55)

@@ -7,7 +7,7 @@ from detattack.errors import GateFailed, InputError
 from detattack.settings import Model
 
 if TYPE_CHECKING:
-    from detattack.api import attack_classifier, attack_detector, audit, demo, evaluate, train_classifier
+    from detattack.api import attack_classifier, attack_detector, audit, demo, evaluate, harden, train_classifier
     from detattack.attacker import Attacker
     from detattack.classification.classifier import Classifier, Preprocessing
     from detattack.core.boxes import Detections
@@ -37,6 +37,7 @@ __all__ = [
     "check_detector",
     "demo",
     "evaluate",
+    "harden",
     "load_run",
     "train_classifier",
     "wrap_module",
@@ -44,7 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("attack_classifier", "attack_detector", "audit", "demo", "evaluate", "train_classifier"),
+    "api": ("attack_classifier", "attack_detector", "audit", "demo", "evaluate", "harden", "train_classifier"),
     "attacker": ("Attacker",),
     "classification.classifier": ("Classifier", "Preprocessing"),
     "core.boxes": ("Detections",),

@@ -24,6 +24,7 @@ from detattack.data.chips import USUAL_SIDE
 from detattack.detection.adapters import family
 from detattack.detection.attacks import DEFAULT as DEFAULT_FOR_DETECTORS
 from detattack.errors import GateFailed, InputError
+from detattack.hardening import run as hardening
 from detattack.options import Options, documented
 from detattack.reports.audit import AuditWriter, ImagesGone
 from detattack.reports.gate import gate
@@ -38,7 +39,7 @@ from detattack.runs.ladder import AuditPlanner
 from detattack.runs.ranks import Ranks
 from detattack.runs.run import run
 from detattack.runtime import choose_device, cpu_threads
-from detattack.settings import Model
+from detattack.settings import DataSettings, Model
 
 _DEMO_SCENES = 24
 _DEMO_AUDIT_SCENES = 12
@@ -82,6 +83,16 @@ def audit(model: Any = None, data: str | Path | None = None, **options: Any) -> 
     return execute("audit", Options.of("audit", {"model": model, "data": data, **options}))
 
 
+@documented("harden")
+def harden(model: Any = None, data: str | Path | None = None, val: str | Path | None = None, **options: Any) -> Report:
+    """Fine-tune a detector against an attack, write it as a checkpoint of its own framework, and audit the change.
+
+    `model` is an ultralytics, YOLOv5 or mmdet model, and is not changed. The result is the audit's report, with a
+    `hardening` block that names the new `checkpoint` and says whether anything was `gained`.
+    """
+    return execute("harden", Options.of("harden", {"model": model, "data": data, "val": val, **options}))
+
+
 @documented("demo")
 def demo(**options: Any) -> Report:
     """Attack the embedded detector on generated scenes, with no network, and return the content of report.json."""
@@ -99,6 +110,8 @@ def execute(command: str, options: Options) -> Any:
     with cpu_threads(options.threads), torch.inference_mode(False):
         if command == "train-cls":
             return _train_classifier(options)
+        if command == "harden":
+            return _harden(options)
         if command != "demo":
             options.require("model", "data", *(["images"] if command == "eval" else []))
             return _run(command, options)
@@ -178,6 +191,21 @@ def _run(command: str, options: Options, *, is_demo: bool = False) -> Report:
     if (verdict := gate(report, options.fail_under, options.min_breaking_point)) and not verdict["passed"]:
         raise GateFailed(verdict["reason"], report)
     return report
+
+
+def _harden(options: Options) -> Report:
+    options.require("model", "data")
+    settings, ranks = resolving.hardening_settings(options), Ranks.from_environment()
+    if isinstance(settings.model.source, str) and _is_classifier(settings.model):
+        raise InputError(f"{settings.model.source}: is a classifier, and harden takes detectors")
+
+    def closing_audit(models: tuple[Model, ...], val: DataSettings, out: Path) -> Report:
+        same = {name: getattr(val, name) for name in ("split", "image_root", "sample", "full_scale", "seed")}
+        return _run(
+            "audit", Options(model=models, data=val.path, out=out, device=options.device, quiet=options.quiet, **same)
+        )
+
+    return hardening.harden(settings, choose_device(options.device, ranks.local), ranks, closing_audit)
 
 
 def _train_classifier(options: Options) -> dict[str, Any]:

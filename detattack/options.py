@@ -77,12 +77,20 @@ class Options:
     """The options of one call, checked and typed. None or empty means the default of the attack, model or data."""
 
     model: tuple[Model, ...] = _option(
-        (), _MODELS, f"{_RUNS} attacker", "a checkpoint, a name to download, or FILE.py:NAME; repeat for an ensemble"
+        (),
+        _MODELS,
+        f"{_RUNS} attacker harden",
+        "a checkpoint, a name to download, or FILE.py:NAME; repeat for an ensemble",
     )
     config: tuple[Path, ...] = _option(
-        (), Several(path, commas=False), _DETECTORS, "an mmdet config, which is run; one for each .pth file, in order"
+        (),
+        Several(path, commas=False),
+        f"{_DETECTORS} harden",
+        "an mmdet config, which is run; one for each .pth file, in order",
     )
-    model_code: Path | None = _option(None, path, _DETECTORS, "the source folder of a YOLO fork; its code is run")
+    model_code: Path | None = _option(
+        None, path, f"{_DETECTORS} harden", "the source folder of a YOLO fork; its code is run"
+    )
     victim: tuple[Model, ...] = _option((), _MODELS, "det cls", "score on this model instead of --model; may repeat")
     surrogates: tuple[str, ...] = _option(
         ("ensemble",),
@@ -91,41 +99,52 @@ class Options:
         "how to use several models: ensemble (default), each, leave-one-out",
     )
     data: Path | None = _option(
-        None, path, f"{_RUNS} train-cls", "the data set: a folder, COCO .json, data.yaml, video or label .csv"
+        None, path, f"{_RUNS} train-cls harden", "the data set: a folder, COCO .json, data.yaml, video or label .csv"
     )
     split: str | None = _option(
-        None, str, f"{_RUNS} train-cls", "the part of the data to use, such as val or test; for chips also all"
+        None, str, f"{_RUNS} train-cls harden", "the part of the data to use, such as val or test; for chips also all"
     )
     image_root: Path | None = _option(
-        None, path, "det eval audit", "where a COCO file's or data.yaml's image paths start"
+        None, path, "det eval audit harden", "where a COCO file's or data.yaml's image paths start"
     )
     images: Path | None = _option(None, path, "eval", "the images/ folder of a finished run")
     limit: int | None = _option(
-        None, whole(1), f"{_RUNS} demo", "only the first N images by name; chips are taken from every class"
+        None, whole(1), f"{_RUNS} demo harden", "only the first N images by name; chips are taken from every class"
     )
-    sample: int | None = _option(None, whole(1), _RUNS, "only N images, drawn by --seed")
+    sample: int | None = _option(None, whole(1), f"{_RUNS} harden", "only N images, drawn by --seed")
     per_class: int | None = _option(
         None, whole(1), "cls eval audit train-cls", "only N chips of each class, evenly spread"
     )
     every: int | None = _option(None, whole(1), "det eval audit", "every Nth frame of a video")
     full_scale: float | None = _option(
-        None, parsers.positive, f"{_RUNS} train-cls", "the value that means white in 16-bit or float images"
+        None, parsers.positive, f"{_RUNS} train-cls harden", "the value that means white in 16-bit or float images"
     )
     class_map: tuple[tuple[str, str], ...] = _option(
-        (), parsers.class_pairs, _RUNS, "MODEL_CLASS=DATA_CLASS,... for classes whose names differ"
+        (), parsers.class_pairs, f"{_RUNS} harden", "MODEL_CLASS=DATA_CLASS,... for classes whose names differ"
     )
     out: Path | None = _option(
-        None, path, f"{_RUNS} demo train-cls hook", "where to write (default: a new name under runs/; a hook: nowhere)"
+        None,
+        path,
+        f"{_RUNS} demo train-cls harden hook",
+        "where to write (default: a new name under runs/; a hook: nowhere)",
     )
 
     attack: tuple[str, ...] = _option(
-        (), Several(parsers.lower_case), _ATTACKS, "see `detattack list`; parts combine with +, and a,b runs both"
+        (),
+        Several(parsers.lower_case),
+        f"{_ATTACKS} harden",
+        "see `detattack list`; parts combine with +, and a,b runs both",
     )
     eps: tuple[float, ...] = _option(
-        (), Several(fraction), _ATTACKS, "the budget as a fraction of full scale, 8/255 or 0.03; a,b runs both"
+        (),
+        Several(fraction),
+        f"{_ATTACKS} harden",
+        "the budget as a fraction of full scale, 8/255 or 0.03; a,b runs both",
     )
     norm: str = _option("linf", _NORM, _ATTACKS, "linf (default), l2, or rms, which goes below one grey level")
-    steps: int | None = _option(None, whole(1), _ATTACKS, "gradient steps (default 10; training steps for a generator)")
+    steps: int | None = _option(
+        None, whole(1), f"{_ATTACKS} harden", "gradient steps (default 10; training steps for a generator)"
+    )
     step_size: float | None = _option(
         None, fraction, f"cls {_DETECTOR_ATTACKS}", "a constant step, in place of the attack's schedule"
     )
@@ -176,7 +195,7 @@ class Options:
     imgsz: int | None = _option(
         None,
         whole(8, 8192),
-        f"{_RUNS} train-cls attacker",
+        f"{_RUNS} train-cls attacker harden",
         "a YOLO's long side (default: its training size), or the chips' centre crop (default 128)",
     )
     iou: float | None = _option(None, share, _DETECTORS, "the NMS threshold (default 0.7, or the model's own)")
@@ -210,18 +229,36 @@ class Options:
     )
 
     arch: str = _option("aconvnet", parsers.lower_case, "train-cls", "see `detattack list` (default aconvnet)")
-    epochs: int | None = _option(None, whole(1), "train-cls", "default 25 to 100, by architecture")
+    epochs: int | None = _option(None, whole(1), "train-cls harden", "default 25 to 100, by architecture")
 
-    seed: int = _option(0, whole(0), f"{_ATTACKS} eval audit train-cls", "decides every random draw (default 0)")
+    val: Path | None = _option(
+        None, path, "harden", "other labelled images, to choose the epoch and to audit on (default: from --data)"
+    )
+    val_split: str | None = _option(None, str, "harden", "the part of --val to use (default val)")
+    val_image_root: Path | None = _option(None, path, "harden", "as --image-root, for --val")
+    val_sample: int = _option(
+        16, whole(1), "harden", "N images of --val are audited, and up to 2N others choose the epoch (default 16)"
+    )
+    lr: float = _option(1e-4, parsers.positive, "harden", "the first learning rate (default 0.0001)")
+    distil: float = _option(
+        4.0, fraction, "harden", "how closely to follow the original; more keeps more clean AP50 (default 4)"
+    )
+
+    seed: int = _option(0, whole(0), f"{_ATTACKS} eval audit train-cls harden", "decides every random draw (default 0)")
     device: str | None = _option(
-        None, parsers.text, f"{_RUNS} train-cls demo attacker", "cpu, cuda or cuda:N (default: CUDA when present)"
+        None,
+        parsers.text,
+        f"{_RUNS} train-cls demo attacker harden",
+        "cpu, cuda or cuda:N (default: CUDA when present)",
     )
     precision: str | None = _option(
         None, _PRECISION, f"cls audit {_DETECTOR_ATTACKS}", "of the gradients: auto (default), float32 or bfloat16"
     )
-    batch: int | None = _option(None, whole(1), f"{_RUNS} train-cls", "images at a time (default: by their size)")
-    threads: int | None = _option(None, whole(1, 4096), f"{_RUNS} train-cls attacker", "torch's CPU threads")
-    quiet: bool = _option(False, switch, f"{_RUNS} train-cls demo", "no progress bar")
+    batch: int | None = _option(
+        None, whole(1), f"{_RUNS} train-cls harden", "images at a time (default: by their size)"
+    )
+    threads: int | None = _option(None, whole(1, 4096), f"{_RUNS} train-cls attacker harden", "torch's CPU threads")
+    quiet: bool = _option(False, switch, f"{_RUNS} train-cls demo harden", "no progress bar")
 
     @classmethod
     def of(cls, command: str, given: Mapping[str, Any]) -> "Options":
@@ -262,6 +299,26 @@ class Options:
         return values | ({"precision": self.precision or "auto"} if "precision" in values else {})
 
 
+HARDENING_EPS, HARDENING_EPOCHS = 1 / 255, 10
+_HELP_FOR = {
+    "harden": {
+        "model": "an ultralytics, YOLOv5 or mmdet checkpoint, which is left as it is",
+        "config": "the config of an mmdet checkpoint, which is run",
+        "data": "the labelled images to train on: a folder, COCO .json or data.yaml",
+        "split": "the part of --data to train on (default train)",
+        "limit": "train on only the first N images by name",
+        "sample": "train on only N images, drawn by --seed",
+        "out": "the folder to write (default: a new name under runs/)",
+        "attack": "the attack to train against (default untargeted); see `detattack list`",
+        "eps": "its L∞ budget as a fraction of full scale (default 1/255)",
+        "steps": "its gradient steps (default 1 at 1/255, and 2 above)",
+        "imgsz": "a YOLO's long side (default: its training size)",
+        "epochs": f"passes over the training images (default {HARDENING_EPOCHS})",
+        "batch": "views in each step, over all ranks (default: 2 to 16, by the number of images)",
+        "quiet": "no progress bar, and no line for each epoch",
+    }
+}
+"""Where an option means something else to one command."""
 _SUBJECTS = {"det": "a detector", "cls": "a classifier", "audit": "an audit"}
 _FIELDS = {option.name: option for option in fields(Options)}
 
@@ -269,6 +326,11 @@ _FIELDS = {option.name: option for option in fields(Options)}
 def options_of(command: str) -> dict[str, Field]:
     """By name, the options that `command` takes."""
     return {name: option for name, option in _FIELDS.items() if command in option.metadata["commands"]}
+
+
+def help_of(command: str) -> dict[str, str]:
+    """By name, what each option of `command` means."""
+    return {name: option.metadata["help"] for name, option in options_of(command).items()} | _HELP_FOR.get(command, {})
 
 
 def parse_options(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -301,7 +363,7 @@ def documented(command: str) -> Callable[[F], F]:
     """A decorator that ends a function's docstring with the options of `command`, so that `help` lists them."""
 
     def decorate(function: F) -> F:
-        lines = [f"    {name}: {option.metadata['help']}." for name, option in options_of(command).items()]
+        lines = [f"    {name}: {text}." for name, text in help_of(command).items()]
         function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), "", "Args:", *lines])
         return function
 

@@ -14,9 +14,9 @@ from detattack.core.user_code import blaming, imported, short_name
 from detattack.detection.adapters import EVERY_MODEL_SETTINGS, LOADERS, family
 from detattack.detection.attacks import ATTACKS, DEFAULT, USUAL_EPS
 from detattack.errors import InputError, flag
-from detattack.options import MODEL_SETTINGS, Options
+from detattack.options import HARDENING_EPOCHS, HARDENING_EPS, MODEL_SETTINGS, Options
 from detattack.runs.condition import AUTO
-from detattack.settings import AttackSettings, DataSettings, Model, RunSettings, Scoring
+from detattack.settings import AttackSettings, DataSettings, HardeningSettings, Model, RunSettings, Scoring
 
 
 def attack_settings(options: Options) -> AttackSettings:
@@ -51,6 +51,35 @@ def run_settings(options: Options, models: Sequence[Model], *, chips: bool) -> R
         batch=options.batch,
         out=options.out,
         quiet=options.quiet,
+    )
+
+
+def hardening_settings(options: Options) -> HardeningSettings:
+    """The settings of `harden`, with its defaults filled in."""
+    if max(map(len, (options.model, options.attack, options.eps))) > 1:
+        raise InputError("harden takes one --model, one --attack and one --eps")
+    if not (eps := next(iter(options.eps), HARDENING_EPS)):
+        raise InputError("--eps 0 leaves nothing to harden against; the least is 1/255")
+    plan, data = single_plan(options), data_settings(options, chips=False)
+    # One sign step reaches every corner of a budget of one grey level. In a larger one a model learns to dodge it.
+    usual_steps = (1 if eps < 2 * HARDENING_EPS else 2) if "steps" in plan.attack.reads else None
+    val = DataSettings(
+        path=options.val or data.path,
+        split=options.val_split,
+        image_root=options.val_image_root or (data.image_root if options.val in (None, data.path) else None),
+        sample=options.val_sample,
+        full_scale=options.full_scale,
+        seed=options.seed,
+    )
+    return HardeningSettings(
+        model=detector_models(options, built(options.model))[0],
+        data=data,
+        val=val,
+        attack=plan.name,
+        eps=eps,
+        steps=options.steps or usual_steps,
+        epochs=options.epochs or HARDENING_EPOCHS,
+        **{name: getattr(options, name) for name in ("lr", "distil", "batch", "seed", "out", "quiet")},
     )
 
 

@@ -165,3 +165,38 @@ class RunSettings:
     batch: int | None = None
     out: Path | None = None
     quiet: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardeningSettings:
+    """Everything that hardening does.
+
+    Args:
+        model: the detector, whose source is a checkpoint.
+        data: the images to train on.
+        val: the images to choose the epoch and to audit on. Its `sample` is how many are audited.
+        attack: the attack that is trained against.
+        eps: its L∞ budget.
+        steps: its gradient steps.
+        epochs: passes over the training images.
+        lr: the first learning rate.
+        distil: the weight of staying close to the original model, beside that of the labels.
+        batch: the images in each step, over all ranks. None chooses by their number.
+        seed: decides every random draw.
+        out: the folder to write. None chooses a name under `runs/`.
+        quiet: show no progress.
+    """
+
+    model: Model
+    data: DataSettings
+    val: DataSettings
+    attack: str
+    eps: float
+    steps: int | None
+    epochs: int
+    lr: float
+    distil: float
+    batch: int | None = None
+    seed: int = 0
+    out: Path | None = None
+    quiet: bool = False

@@ -32,6 +32,7 @@ PAGES = [
             "run-folder",
             "extending",
             "audit",
+            "hardening",
             "corruptions",
             "yolo",
         )
@@ -69,6 +70,7 @@ def folder(tmp_path_factory):
             f"{a},{b},{c - a},{d - b},1,{category},0,0\n" for (a, b, c, d), category in zip(truth.boxes, categories)
         )
         (drone / "annotations" / f"{item.name}.txt").write_text("".join(rows))
+    (folder / "VisDrone2019-DET-train").symlink_to(drone)
     for name, source in (("best.pt", demo.DETECTOR), ("other.pt", demo.DETECTOR), ("frame.png", data.items[0].path)):
         shutil.copy(source, folder / name)
     for split in ("train", "test"):

@@ -68,6 +68,11 @@ def test_analysis_and_reports_reach_no_model():
         assert not [other for other in reached if ".adapters" in other or other.endswith((".zoo", "task"))], name
 
 
+def test_hardening_sees_typed_settings_and_no_flat_options():
+    for name in (name for name in OURS if name.startswith("detattack.hardening")):
+        assert not OURS[name] & {"detattack.options", "detattack.resolving", "detattack.api"}, name
+
+
 @pytest.mark.parametrize("framework", ["yolo", "mmdet"])
 def test_a_user_of_one_framework_imports_no_other(framework):
     own = {"yolo": {"ultralytics"}, "mmdet": {"mmdet", "mmengine", "mmcv"}}[framework]

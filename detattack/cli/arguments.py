@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 from detattack import __doc__ as description
 from detattack import __version__
 from detattack.errors import InputError, flag
-from detattack.options import options_of, parse_options
+from detattack.options import help_of, options_of, parse_options
 from detattack.parsers import Several, class_pairs, switch
 
 _COMMANDS = {
     "audit": "find each model's breaking point and weak spots, and compare models",
+    "harden": "fine-tune a detector against an attack, and audit it before and after",
     "det": "attack a detector and report the mAP drop",
     "cls": "attack a classifier and report the accuracy drop",
     "train-cls": "train a classifier on chips",
@@ -52,7 +53,9 @@ def _parser() -> _Parser:
             parse = option.metadata["parse"]
             repeats = isinstance(parse, Several) or parse is class_pairs
             action = "store_true" if parse is switch else "append" if repeats else "store"
-            text = option.metadata["help"].replace("%", "%%") + (f"; or {_PRESET}" if option.name == "config" else "")
+            text = help_of(command)[option.name].replace("%", "%%") + (
+                f"; or {_PRESET}" if option.name == "config" else ""
+            )
             spellings = [flag(option.name), *(["--defense"] if option.name == "defence" else [])]
             sub.add_argument(*spellings, action=action, help=text)
         if own and all(option.name != "config" for option in own):

@@ -29,11 +29,15 @@ class AdversarialTrainingHook(Hook):
         """`ratio` is the share of the images that are attacked. The defaults here are eps=2/255 and steps=2."""
         self._hardening = Hardening(ratio, options)
 
+    def _about_data(self, runner: Runner) -> tuple[Any, Pipeline]:
+        """The classes of the training data, and the pipeline that its batches come from."""
+        dataset = runner.train_dataloader.dataset
+        return dataset.metainfo.get("classes"), Pipeline(batches.steps_of(dataset))
+
     def before_train(self, runner: Runner) -> None:
-        network, dataset = batches.network_of(runner), runner.train_dataloader.dataset
+        network, (classes, self._pipeline) = batches.network_of(runner), self._about_data(runner)
         kind = adapter_for(network)
-        names = class_names(kind.class_count(network), [dataset.metainfo.get("classes")])
-        self._pipeline = Pipeline(batches.steps_of(dataset))
+        names = class_names(kind.class_count(network), [classes])
         self._detector = kind(network, names, self._pipeline, shared=True)
         perturb.check(self._hardening.plan, self._detector)
 

@@ -26,9 +26,49 @@ def findings(report: dict[str, Any]) -> list[str]:
         return _of_attacks(report)
     models, label = report["audit"]["models"], LABELS[report["metric"]]
     return [
+        *([_of_hardening(report)] if "hardening" in report else []),
         *(_of_model(model, report["metric"], label) for model in models),
         *map(_of_pair, report["audit"]["comparisons"]),
     ]
+
+
+def hardening_change(audit: dict[str, Any], eps: float) -> tuple[Row, Row]:
+    """The L∞ rows of the original and of the hardened model at the largest of the audit's budgets within `eps`."""
+    before, after = ([row for row in model["linf"] if row["eps"] <= eps * (1 + 1e-4)][-1] for model in audit["models"])
+    return before, after
+
+
+def why_no_gain(audit: dict[str, Any], eps: float) -> str | None:
+    """Why an audit of an original and a hardened model shows no gain at the budget `eps`. None if it shows one.
+
+    A breaking point alone will not do: it is relative to a model's own clean figure, which hardening may have ruined.
+    """
+    (_, hardened), (pair,) = audit["models"], audit["comparisons"]
+    before, after = hardening_change(audit, eps)
+    if hardened["no_gradient"] or hardened["warnings"]:
+        return "the attacks may not have worked on the hardened model, as the warnings say"
+    if (after["ap50"] or 0) <= (before["ap50"] or 0):
+        return "the hardened model does no better under attack"
+    apart = before["interval"] and after["interval"] and after["interval"][0] > before["interval"][1]
+    if apart or (pair["interval"] and pair["interval"][0] > 0):
+        return None
+    return "on these images the change under attack could be chance"
+
+
+def _of_hardening(report: dict[str, Any]) -> str:
+    about, audit = report["hardening"], report["audit"]
+    before, after = hardening_change(audit, about["settings"]["eps"])
+    clean_before, clean_after = (model["clean_ap50"] for model in audit["models"])
+    verdict = "Hardening made the model more robust."
+    if not about["gained"]:
+        verdict = f"Nothing was gained: {about['reason']}. Keep the original."
+    return (
+        f"{verdict} On {report['images']} images that it was not trained on, the AP50 under attack at "
+        f"{budget_text(after['eps'], 'linf')} goes from {figure(before['ap50'])} to {figure(after['ap50'])}, and the "
+        f"clean AP50 from {figure(clean_before)} to {figure(clean_after)}"
+        + (f", which is {(clean_after or 0) / clean_before:.0%} of what it was." if clean_before else ".")
+        + f" {about['checkpoint']} holds epoch {about['best_epoch']} of {about['settings']['epochs']}."
+    )
 
 
 def _of_attacks(report: dict[str, Any]) -> list[str]:

@@ -1,17 +1,22 @@
-"""Turning a YOLO checkpoint's inert records into modules.
+"""Turning a YOLO checkpoint's inert records into modules, and back into a file.
 
 No constructor or function that the file names is called: each record's tensors and settings are put on an empty
 instance of a known layer class. So pruned widths, changed activations and BatchNorm settings all carry over.
 """
 
+import copyreg
 import importlib
+import io
+import pickle
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from detattack.core.pickles import Inert
@@ -84,6 +89,33 @@ def stored_model(content: Any, code: Path | None) -> nn.Module:
         )
     with importing_from(code):
         return _Reviver(code).model(record)
+
+
+class _Repickler(pickle._Pickler):
+    """Writes each record under the name that it was read with. Only Python's own pickler can be taught that."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Inert):
+            return NotImplemented
+        made = (type(value), value.args) if value.args else (copyreg.__newobj__, (type(value),))  # type: ignore[attr-defined]
+        return *made, value.state, iter(value.elements), iter(value.entries.items())
+
+    def save_global(self, kind: Any, name: str | None = None) -> None:
+        if isinstance(kind, type) and issubclass(kind, Inert):
+            module, _, name = kind.origin.rpartition(".")
+            self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
+        else:
+            super().save_global(kind, name)  # type: ignore[misc]
+
+
+def repickled(content: Any) -> bytes:
+    """A checkpoint that names the same classes as the one that was read, though none of them is imported.
+
+    Args:
+        content: what `pickles.load` returned. Its tensors may have been changed.
+    """
+    torch.save(content, file := io.BytesIO(), SimpleNamespace(__name__=__name__, Pickler=_Repickler))
+    return file.getvalue()
 
 
 def _is_state_dict(value: Any) -> bool:

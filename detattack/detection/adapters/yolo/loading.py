@@ -63,6 +63,21 @@ def adapt_in_training(model: Any, arguments: Mapping[str, Any]) -> Detector:
     return AnchorFreeDetector(Source(model, vars(model), training, {}), Model(model), shared=True)
 
 
+class _AnchorsInTraining(anchor_based.AnchorDetector):
+    def _adopt(self, network: nn.Module, precision: str | None) -> None:
+        self.model = self.fast = network
+
+
+def adapt_anchors_in_training(source: Source, settings: Model) -> Detector:
+    """The adapter of an anchor-based model that is being trained. It shares the model's weights.
+
+    Args:
+        source: the model, in evaluation mode, and what is recorded about it.
+        settings: the user's.
+    """
+    return _AnchorsInTraining(source, settings)
+
+
 def _downloaded(path: Path) -> Path:
     if path.exists() or str(path) not in downloads.GITHUB_ASSETS_NAMES:
         return path
