@@ -17,11 +17,16 @@ USUAL_BATCH = 32
 
 _SCHEDULES = {
     "aconvnet": (100, 2e-3),
-    "squeezenet": (60, 6e-4),
-    **dict.fromkeys(("inceptionv3", "mobilenetv2"), (50, 1e-3)),
-    **dict.fromkeys(("alexnet", "vgg16", "vgg19", "swin", "pvtv2"), (25, 3e-4)),
+    "alexnet": (60, 3e-4),
+    "inceptionv3": (35, 1e-3),
+    "mobilenetv2": (60, 3e-3),
+    "mobilevitv2": (45, 3e-3),
+    "pvtv2": (70, 1e-3),
+    "resnet50": (35, 2e-3),
+    "squeezenet": (80, 6e-4),
+    **dict.fromkeys(("vgg16", "vgg19", "swin"), (25, 3e-4)),
 }
-"""Epochs and peak learning rate, where they are not 25 and 0.002."""
+"""Epochs and peak learning rate, where they are not 25 and 0.002. Networks without BatchNorm need the lower rates."""
 
 
 @dataclass
@@ -75,12 +80,15 @@ def train(
         optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=torch.__version__ >= "2.4")
         batches = max(1, len(taught) // batch)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=max(epochs * batches, 10))
+        # A GPU holds the chips, so that no step waits for them. It has TF32, and autocast would only add kernels.
+        chips, answers = chips.to(device), labels.to(device)
+        reduced = device.type == "cpu" and has_fast_bfloat16(device)
         for _ in (bar := trange(epochs, desc=f"training {arch}", unit="epoch", disable=not progress)):
-            for index in taught[torch.randperm(len(taught))].tensor_split(batches):
-                inputs = preprocessing(_augmented(chips[index].to(device) / 255, crop))
-                with torch.autocast("cpu", torch.bfloat16, enabled=has_fast_bfloat16(device)):
+            for index in taught[torch.randperm(len(taught))].to(device).tensor_split(batches):
+                inputs = preprocessing(_augmented(chips[index] / 255, crop))
+                with torch.autocast("cpu", torch.bfloat16, enabled=reduced):
                     logits = network(inputs)
-                loss = F.cross_entropy(logits.float(), labels[index].to(device))
+                loss = F.cross_entropy(logits.float(), answers[index])
                 optimiser.zero_grad()
                 loss.backward()
                 nn.utils.clip_grad_norm_(network.parameters(), 2.0)
@@ -90,5 +98,5 @@ def train(
     if not len(held_out):
         return Trained(network, preprocessing, None)
     model = Classifier(network, None, preprocessing, device)
-    guesses = torch.cat([model(chips[index].to(device) / 255).argmax(1).cpu() for index in held_out.split(256)])
+    guesses = torch.cat([model(chips[index] / 255).argmax(1).cpu() for index in held_out.split(256)])
     return Trained(network, preprocessing, (guesses == labels[held_out]).float().mean().item())

@@ -47,10 +47,12 @@ def _timm(name: str, classes: int, channels: int) -> nn.Module:
 
 ARCHITECTURES: dict[str, Callable[[int, int], nn.Module]] = {
     "aconvnet": aconvnet,
-    **{name: partial(_torchvision, name) for name in ("alexnet", "resnet18", "resnet50", "densenet121")},
+    **{name: partial(_torchvision, name) for name in ("alexnet", "resnet18", "densenet121")},
+    "resnet50": partial(_torchvision, "resnet50", zero_init_residual=True),
     "vgg16": partial(_torchvision, "vgg16_bn"),
     "vgg19": partial(_torchvision, "vgg19_bn"),
-    "inceptionv3": partial(_torchvision, "inception_v3", aux_logits=False, init_weights=True),
+    # Inception's own initial weights are several times torch's, which slows Adam as a lower rate would.
+    "inceptionv3": partial(_torchvision, "inception_v3", aux_logits=False, init_weights=False),
     "mobilenetv2": partial(_torchvision, "mobilenet_v2"),
     "squeezenet": partial(_torchvision, "squeezenet1_1"),
     "swin": partial(_torchvision, "swin_t"),
