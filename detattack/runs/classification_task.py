@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -62,9 +63,11 @@ class ClassificationTask(Task):
         resizes = all(model.preprocessing.resize for model in self.classifiers)
         self.crop = settings.data.crop or trained_on or (None if resizes or chips.colour else USUAL_SIDE)
         size = chips.cropped(self.crop).items[0].size
+        # The victims, which follow the attacked models, give no gradients and need no second copy.
+        precisions = chain((model.precision for model in settings.models), repeat("float32"))
         counts = [
-            classifier.prepare(3 if chips.colour else 1, *size, model.precision)
-            for classifier, model in zip(self.classifiers, self.models)
+            classifier.prepare(3 if chips.colour else 1, *size, precision)
+            for classifier, precision in zip(self.classifiers, precisions)
         ]
         self.classes = self._class_names(chips, counts[0])
         self._orders = [self._order(i, count) for i, count in enumerate(counts)]
