@@ -2,9 +2,12 @@
 
 from functools import partial
 
+from torch import Tensor
+
 from detattack.classification import art_attacks, interference, minimal, objectives, sigma_zero, sparse
 from detattack.core import rules, transforms
 from detattack.core.attack import Attack, noise
+from detattack.core.budgets import unit_mean
 from detattack.core.corrupting import CORRUPTION_ATTACKS
 from detattack.core.recipes import Recipe, quarter, shrinking
 
@@ -21,6 +24,19 @@ _READS = ("steps", "step_size", "target")
 
 def _gradient(summary: str, recipe: Recipe) -> Attack:
     return Attack(summary=summary, run=objectives.cross_entropy, recipe=recipe, reads=_READS)
+
+
+def two_scales(gradient: Tensor, *, coarse: int = 33, fine: int = 5, weight: float = 0.4) -> Tensor:
+    """Smooth a gradient at two scales. Models agree most on its broad shapes, and partly on its edges.
+
+    Args:
+        gradient: of a batch.
+        coarse: the side of the wide Gaussian.
+        fine: the side of the narrow one.
+        weight: the size of the fine part, where that of the coarse part is 1.
+    """
+    broad, edges = (unit_mean(transforms.gaussian_smoothing(gradient, side=side)) for side in (coarse, fine))
+    return broad.add_(edges, alpha=weight)
 
 
 _on_momentum = Recipe(rule=rules.momentum).combined
@@ -66,11 +82,12 @@ ATTACKS = {
         recipe=Recipe(
             rule=rules.momentum,
             transforms=(transforms.jitter,),
-            smoothing=partial(transforms.gaussian_smoothing, side=23),
+            smoothing=two_scales,
             schedule=shrinking(1.0, 0.2),
             steps=50,
         ),
         reads=_READS,
+        revision=2,
     ),
     "fast-cw": _generator(
         summary="a U-Net trained on the C&W loss (reconstruction)",

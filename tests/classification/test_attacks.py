@@ -8,7 +8,7 @@ import torchattacks
 from detattack import Classifier, InputError, Preprocessing
 from detattack.analysis import classification as metrics
 from detattack.classification import interference
-from detattack.classification.attacks import ATTACKS
+from detattack.classification.attacks import ATTACKS, two_scales
 from detattack.classification.job import ChipJob
 from detattack.core.pixels import to_pictures, to_tensor
 from detattack.data.images import read_picture
@@ -150,6 +150,16 @@ def test_agreement_with_torchattacks(classify, networks, chips, tmp_path, ours, 
     peer = getattr(torchattacks, theirs)(torch.nn.Sequential(grey, model).eval(), eps=10 / 255, **steps)
     expected = to_pictures(peer(to_tensor(clean).repeat(1, 3, 1, 1), torch.arange(3).repeat_interleave(4))[:, :1])
     assert (np.stack(attacked) == np.stack(expected)).mean() > 0.995
+
+
+def test_two_scales_spread_a_point_widely_and_keep_its_peak():
+    point = torch.zeros(1, 1, 41, 41)
+    point[0, 0, 20, 20] = 7
+    shares = two_scales(point)[0, 0] / 41**2
+    assert shares.sum().item() == pytest.approx(1.4)
+    assert (shares[20] > 0).sum() == 33
+    # A Gaussian's peak is 1 / (2π σ²), with σ = 16/3 and 2/3 px.
+    assert shares[20, 20].item() == pytest.approx(0.0056 + 0.4 * 0.358, rel=0.01)
 
 
 def test_the_transfer_matrix_with_leave_one_out(classify, networks):
