@@ -1,0 +1,54 @@
+"""How well attacks on one MSTAR classifier carry over to the others. Missing checkpoints are trained into --weights."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from benchmarks.classifiers import Zoo
+from benchmarks.common import row
+from detattack.classification.attacks import ATTACKS, two_scales
+from detattack.core import transforms
+
+
+class Transfer(Zoo):
+    def _tables(self, **options: Any) -> None:
+        """Print a table of success rates for each attack and budget, with means over the pairs of different models."""
+        models, tables = self.models, defaultdict(list)
+        for model in models:
+            for found in self.run(model, victim=models, per_class=self.args.chips // 10, **options):
+                tables[found["attack"], round(found["eps"] * 255)].append(found)
+        for (attack, levels), results in tables.items():
+            row(f"{attack}, {levels} levels", *(model.stem for model in models))
+            for model in models:
+                row(
+                    model.stem, *(round(100 * found["asr"]) for found in results if found["surrogates"] == [model.stem])
+                )
+            others = [found for found in results if found["surrogates"] != [found["victim"]]]
+            left = fmean(found["adversarial"]["accuracy"] for found in others)
+            row("on other models: success, accuracy left", 100 * fmean(found["asr"] for found in others), 100 * left)
+
+    def tables(self) -> None:
+        self._tables(attack="noise,mi-fgsm,tbaa,transfer", eps="0.02,0.06")
+
+    def ablation(self) -> None:
+        attacks = "i-fgsm,mi-fgsm,mi-fgsm+abn,mi-fgsm+st,mi-fgsm+qhm,tbaa-no-abn,tbaa-no-st,tbaa-no-qhm,tbaa"
+        self._tables(attack=attacks, eps=0.02)
+
+    def tuning(self) -> None:
+        """`transfer` beside recipes that differ from it in one part, on training chips."""
+        usual = ATTACKS["transfer"]
+        trials: dict[str, dict[str, Any]] = {
+            "one-scale": {"smoothing": partial(transforms.gaussian_smoothing, side=23)},
+            "more-edges": {"smoothing": partial(two_scales, coarse=41, weight=0.7)},
+            "small-turns": {"transforms": (partial(transforms.jitter, degrees=10),)},
+            "wide-jitter": {"transforms": (partial(transforms.jitter, degrees=35, stretch=0.35),)},
+            "more-steps": {"steps": 100},
+        }
+        ATTACKS.update({name: replace(usual, recipe=replace(usual.recipe, **parts)) for name, parts in trials.items()})
+        self._tables(attack=["transfer", *trials], eps=0.02, data=self.train)
+
+
+if __name__ == "__main__":
+    Transfer.main(__doc__, ["tables", "ablation", "tuning"], chips=300)
