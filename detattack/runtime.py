@@ -12,7 +12,10 @@ from detattack.errors import InputError, first_line
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
-    """CUDA when present; under torchrun, each rank's own card."""
+    """The device that `--device` names, and by default CUDA when present.
+
+    Under torchrun, the ranks of a machine take its cards in turn by `local_rank`, beginning with the named one.
+    """
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(f"cuda:{name}" if name.isdecimal() else name)
@@ -24,7 +27,12 @@ def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: this machine has {torch.cuda.device_count()} usable CUDA devices")
-    return torch.device("cuda", local_rank % torch.cuda.device_count()) if device.index is None else device
+    return torch.device("cuda", ((device.index or 0) + local_rank) % torch.cuda.device_count())
+
+
+def usable_processors() -> int:
+    """How many logical processors this process may run on."""
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
 
 
 def _lowered_by_ultralytics() -> bool:
@@ -43,8 +51,7 @@ def cpu_threads(count: int | None) -> Iterator[None]:
     """Use `count` threads for a while, or undo ultralytics' lowering. The caller's setting comes back."""
     before = torch.get_num_threads()
     if count is None and _lowered_by_ultralytics():
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        count = min(psutil.cpu_count(logical=False) or 1, allowed or 1)
+        count = min(psutil.cpu_count(logical=False) or 1, usable_processors())
     torch.set_num_threads(count or before)
     try:
         yield

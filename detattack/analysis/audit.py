@@ -1,8 +1,8 @@
 """What an audit says about each model, from the results of its conditions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, pairwise
 from statistics import fmean
 from typing import Any
 
@@ -10,12 +10,35 @@ import numpy as np
 
 from detattack.analysis import warnings
 from detattack.analysis.breaking import BreakingPoint, object_summary, psnr_of
-from detattack.analysis.scorer import ObjectTable
+from detattack.analysis.scorer import ObjectTable, Scorer
 from detattack.analysis.worst_case import Analysis
 from detattack.core.defences import Defence
-from detattack.runs.condition import CORRUPTED, LADDER, LINF, Condition
+from detattack.runs.condition import CONTROL, CORRUPTED, LADDER, LINF, Condition
 
-_CONTROL = "noise"
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The little that an audit keeps of one result, so that its memory does not grow with the conditions.
+
+    Args:
+        figures: the report's `adversarial` block.
+        samples: the headline figure on each resample.
+        kept: on a rung, for each labelled object, whether it was found under every attack.
+    """
+
+    figures: Figures
+    samples: np.ndarray
+    kept: np.ndarray
+
+    @classmethod
+    def of(cls, analysis: Analysis, condition: Condition, model: int) -> "Reading":
+        """From the `analysis` of a `condition` on the `model` at a position."""
+        result, scorer = analysis.result(condition, model), analysis.scorers[model]
+        leaves = condition.leaves() if condition.part == LADDER else ()
+        found = [scorer.found_objects(result.clean, analysis.result(leaf, model).attacked) for leaf in leaves]
+        return cls(result.attacked.figures, result.attacked.samples, np.all(found, 0))
 
 
 @dataclass(frozen=True)
@@ -51,35 +74,29 @@ class Subject:
 
 
 def subject_of(
-    analysis: Analysis, conditions: Sequence[Condition], model: int, name: str, defence: Defence | None
+    analysis: Analysis, readings: Mapping[Condition, Reading], model: int, name: str, defence: Defence | None
 ) -> Subject:
     """Sum up one model's conditions.
 
     Args:
         analysis: the audit's results.
-        conditions: all of the audit's.
+        readings: of all the model's conditions.
         model: the model's position.
         name: the model's name.
         defence: what it stands behind.
     """
-    own = [c for c in conditions if c.defence is defence and (c.victims is None or model in c.victims)]
+    own = [condition for condition in readings if condition.defence is defence]
     rungs, scorer = [c for c in own if c.part == LADDER], analysis.scorers[model]
-    results = [analysis.result(rung, model) for rung in rungs]
     rms = [rung.budget.eps for rung in rungs if rung.budget]
-    psnr, clean = list(map(psnr_of, rms)), results[0].clean
+    psnr, clean = list(map(psnr_of, rms)), analysis.clean(rungs[0], model)
     # A smaller budget's images lie within a larger one, so no rung counts for more than those below it.
-    figures = np.minimum.accumulate([result.attacked.figures[scorer.metric] or 0 for result in results])
-    samples = np.minimum.accumulate(np.stack([result.attacked.samples for result in results], 1), 1)
+    figures = np.minimum.accumulate([readings[rung].figures[scorer.metric] or 0 for rung in rungs])
+    samples = np.minimum.accumulate(np.stack([readings[rung].samples for rung in rungs], 1), 1)
     with np.errstate(divide="ignore", invalid="ignore"):
         left = figures / (clean.figures[scorer.metric] or np.nan)
         point = BreakingPoint.of(psnr, left, samples / clean.samples[:, None])
     found = scorer.found_objects(clean, clean)
-    kept = np.array(
-        [
-            np.all([scorer.found_objects(clean, analysis.result(leaf, model).attacked) for leaf in rung.leaves()], 0)
-            for rung in rungs
-        ]
-    )[:, found]
+    kept = np.array([readings[rung].kept for rung in rungs])[:, found]
     first_lost, objects = np.logical_and.accumulate(kept).sum(0), scorer.objects(clean)[found]
     overall = object_summary(psnr, first_lost)
     title = f"{name} behind {defence.name}" if defence else name
@@ -110,42 +127,43 @@ def subject_of(
                 for kind, (keys, order) in objects.groupings().items()
             },
         },
-        "linf": _linf_rows(analysis, [c for c in own if c.part == LINF], model),
-        "corruptions": _corruptions(analysis, [c for c in own if c.part == CORRUPTED], model),
+        "linf": _linf_rows({c: readings[c].figures for c in own if c.part == LINF}, scorer.metric),
+        "corruptions": _corruptions(
+            {c: readings[c].figures for c in own if c.part == CORRUPTED}, clean.figures, scorer
+        ),
     }
     block["warnings"] = [f"{title}: {text}" for text in _doubts(analysis, own, block, scorer.metric)]
+    for smaller, row in pairwise(block["linf"]):  # as on the ladder, but only now that the doubts have seen any rise
+        if (smaller[scorer.metric] or 0) < (row[scorer.metric] or 0):
+            row.update({key: smaller[key] for key in (scorer.metric, "interval")})
     block["no_gradient"] = all(warnings.has_no_gradient(analysis, rung) for rung in rungs)
     return Subject(title, model, rungs, point, objects, first_lost, block)
 
 
-def _linf_rows(analysis: Analysis, conditions: Sequence[Condition], model: int) -> list[dict[str, Any]]:
-    metric = analysis.scorers[model].metric
+def _linf_rows(results: Mapping[Condition, Figures], metric: str) -> list[dict[str, Any]]:
     rows: dict[float, dict[str, Any]] = {}
-    for condition in conditions:
+    for condition, figures in results.items():
         assert condition.budget is not None
-        figures = analysis.result(condition, model).attacked.figures
         row = {"eps": condition.budget.eps, "attack": condition.name, metric: figures[metric]}
         rows.setdefault(condition.budget.eps, row | {"interval": figures[f"{metric}_interval"]})
-        if condition.name == _CONTROL:
+        if condition.name == CONTROL:
             rows[condition.budget.eps] |= {"noise": figures[metric], "noise_interval": figures[f"{metric}_interval"]}
     return list(rows.values())
 
 
-def _corruptions(analysis: Analysis, conditions: Sequence[Condition], model: int) -> dict[str, Any]:
+def _corruptions(results: Mapping[Condition, Figures], clean: Figures, scorer: Scorer) -> dict[str, Any]:
     """mPC and rPC (Michaelis et al. 2019). For a detector they are of AP over all IoU thresholds, as published."""
-    scorer = analysis.scorers[model]
     published = "ap" if scorer.task == "detection" else scorer.metric
-    results = [analysis.result(condition, model) for condition in conditions]
-    block: dict[str, Any] = {"severities": sorted({c.severity or 0 for c in conditions}), "metric": published}
+    block: dict[str, Any] = {"severities": sorted({c.severity or 0 for c in results}), "metric": published}
     for suffix, key in {"": published, "50": "ap50"}.items() if published == "ap" else {"": published}.items():
-        clean, mean = results[0].clean.figures[key], fmean(r.attacked.figures[key] or 0 for r in results)
-        block |= {f"mpc{suffix}": mean, f"rpc{suffix}": mean / clean if clean else None}
+        mean = fmean(figures[key] or 0 for figures in results.values())
+        block |= {f"mpc{suffix}": mean, f"rpc{suffix}": mean / clean[key] if clean[key] else None}
     block["by_name"] = {
         name: {
-            key: fmean(r.attacked.figures[key] or 0 for c, r in zip(conditions, results) if c.name == name)
+            key: fmean(figures[key] or 0 for condition, figures in results.items() if condition.name == name)
             for key in dict.fromkeys([published, scorer.metric])
         }
-        for name in dict.fromkeys(condition.name for condition in conditions)
+        for name in dict.fromkeys(condition.name for condition in results)
     }
     return block
 
@@ -153,7 +171,7 @@ def _corruptions(analysis: Analysis, conditions: Sequence[Condition], model: int
 def _doubts(analysis: Analysis, conditions: Sequence[Condition], block: dict[str, Any], metric: str) -> list[str]:
     """The checks for a masked gradient: none at all, noise that does as well, and a larger budget that does less."""
     doubts = warnings.zero_gradients(analysis, [leaf for condition in conditions for leaf in condition.leaves()])
-    rows, clean = [row for row in block["linf"] if row["attack"] != _CONTROL], block[f"clean_{metric}"] or 0
+    rows, clean = [row for row in block["linf"] if row["attack"] != CONTROL], block[f"clean_{metric}"] or 0
     if len(rows) > 1:
         single, doubled = (row[metric] or 0 for row in rows[-2:])
         doubts += warnings.false_safety(clean, doubled, rows[-1]["noise"] or 0, single, doubled)

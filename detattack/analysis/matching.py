@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -124,35 +125,37 @@ def match_class(found: Sequence[Detections], truths: Sequence[Truth], scored: Sc
     counts = np.array([(~truth.crowd[rows]).sum() for truth, rows in zip(truths, chosen)])
     if not counts.any():
         return None
-    objects, detections, overlaps, near = [], [], [], []
+    objects, detections, overlaps, near, touched = [], [], [], [], []
     for image, (each, truth, rows) in enumerate(zip(own, truths, chosen)):
-        objects += [
-            {"image_id": image, "area": area, "iscrowd": int(crowd)}
-            for area, crowd in zip(truth.areas[rows].tolist(), truth.crowd[rows])
-        ]
-        # A detection that overlaps no object is false at every threshold, so it skips the slow matching loop.
+        # A detection and an object that overlap nothing are unmatched at every threshold, and skip the slow loop.
         overlap = overlap_with(each, truth, rows)
         near.append(overlap.max(1, initial=0) >= MATCHING_IOU)
-        overlaps.append(overlap[near[-1]])
+        touched.append(np.flatnonzero(overlap.max(0, initial=0) >= MATCHING_IOU))
+        overlaps.append(overlap[near[-1]][:, touched[-1]])
+        objects += [
+            {"image_id": image, "area": area, "iscrowd": int(crowd)}
+            for area, crowd in zip(truth.areas[rows[touched[-1]]].tolist(), truth.crowd[rows[touched[-1]]])
+        ]
         detections += [{"image_id": image, "area": 0, "score": score} for score in each.scores[near[-1]].tolist()]
-    first_ids = np.cumsum([1, *map(len, chosen)])
+    first_ids = np.cumsum([1, *map(len, touched)])
     with contextlib.redirect_stdout(io.StringIO()):
         evaluation = _Evaluation(objects, detections, overlaps)
         evaluation.params.maxDets = [max(map(len, own)) + 1]  # the model's own cap has been applied
         evaluation.evaluate()
         sizes, thresholds = evaluation.params.areaRng, len(evaluation.params.iouThrs)
         evaluation.evalImgs = [
-            _with_all_detections(entry, own[i % len(own)], near[i % len(own)], sizes[i // len(own)], thresholds)
-            for i, entry in enumerate(evaluation.evalImgs)
+            _with_all_detections(entry, own[i], near[i], size, thresholds)
+            | {"gtIgnore": (truths[i].crowd | _outside(truths[i].areas, size))[chosen[i]]}
+            for entry, (size, i) in zip(evaluation.evalImgs, product(sizes, range(len(own))))
         ]
         evaluation.accumulate()
     entries = evaluation.evalImgs[: len(own)]  # those for all sizes
     order = np.argsort(-np.concatenate([each.scores for each in own]), kind="stable")
     matched, ignored = (np.hstack([entry[key] for entry in entries])[:, order] for key in ("dtMatches", "dtIgnore"))
     found_at = [np.zeros(len(rows), np.float32) for rows in chosen]
-    for scores, entry, first_id, each in zip(found_at, entries, first_ids, own):
+    for scores, entry, first_id, rows, each in zip(found_at, entries, first_ids, touched, own):
         hit = entry["dtMatches"][0] > 0
-        np.maximum.at(scores, entry["dtMatches"][0, hit] - first_id, each.scores[hit])
+        np.maximum.at(scores, rows[entry["dtMatches"][0, hit] - first_id], each.scores[hit])
     return ClassMatches(
         images=np.repeat(np.arange(len(own)), [len(each) for each in own])[order],
         hits=(matched > 0) & ~ignored,
@@ -169,7 +172,9 @@ def _with_all_detections(entry: dict | None, found: Detections, near: np.ndarray
     matches, ignored = np.zeros((thresholds, len(found)), np.int32), np.zeros((thresholds, len(found)), bool)
     if entry:
         matches[:, near], ignored[:, near] = entry["dtMatches"], entry["dtIgnore"]
-    area = areas(found.shapes)
-    ignored = np.where(matches > 0, ignored, (area < size[0]) | (area > size[1]))
-    spared = entry["gtIgnore"] if entry else np.zeros(0)
-    return {"dtScores": found.scores, "dtMatches": matches, "dtIgnore": ignored, "gtIgnore": spared}
+    ignored = np.where(matches > 0, ignored, _outside(areas(found.shapes), size))
+    return {"dtScores": found.scores, "dtMatches": matches, "dtIgnore": ignored}
+
+
+def _outside(area: np.ndarray, size: list) -> np.ndarray:
+    return (area < size[0]) | (area > size[1])

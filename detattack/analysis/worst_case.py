@@ -54,6 +54,13 @@ class Analysis:
             self._results[condition, victim] = result
         return self._results[condition, victim]
 
+    def clean(self, condition: Condition, victim: int) -> Scored:
+        """The victim on the clean images, behind the condition's defence."""
+        if (key := clean_key(condition, victim)) not in self._clean:
+            unattacked = self.ledger.found(key)
+            self._clean[key] = self.scorers[victim].score(unattacked, unattacked)
+        return self._clean[key]
+
     def forget(self) -> None:
         """Free the attacked results, which a run of many conditions need not hold all at once."""
         self._results.clear()
@@ -66,11 +73,7 @@ class Analysis:
         records: list[Record],
         sources: list[Condition],
     ) -> Result:
-        scorer, key = self.scorers[victim], clean_key(condition, victim)
-        if key not in self._clean:
-            unattacked = self.ledger.found(key)
-            self._clean[key] = scorer.score(unattacked, unattacked)
-        clean = self._clean[key]
+        scorer, clean = self.scorers[victim], self.clean(condition, victim)
         attacked = scorer.score(found, clean.predictions)
         return Result(clean, attacked, scorer.success(condition, clean, attacked, records), records, sources)
 

@@ -2,12 +2,13 @@
 
 import shutil
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from detattack.analysis.audit import Subject, comparisons, subject_of
+from detattack.analysis.audit import Reading, Subject, comparisons, subject_of
 from detattack.analysis.worst_case import Result
 from detattack.core.pixels import Picture
 from detattack.data.images import encode
@@ -32,16 +33,24 @@ class AuditWriter(ReportWriter):
 
     def write(self) -> dict[str, Any]:
         conditions, names = self.run.conditions, self.about.model_names
+        rows: dict[Condition, list[Row]] = {}
+        readings: dict[int, dict[Condition, Reading]] = {victim: {} for victim in self.victims}
+        for condition in conditions:
+            rows[condition] = self._rows(condition, kept=condition.keeps_images)
+            for victim in condition.victims or self.victims:
+                readings[victim][condition] = Reading.of(self.analysis, condition, victim)
+            self.analysis.forget()
         pairs = dict.fromkeys((c.victims[0], c.defence) for c in conditions if c.part == LADDER and c.victims)
-        subjects = [subject_of(self.analysis, conditions, model, names[model], defence) for model, defence in pairs]
-        bracketing = [rung for subject in subjects for rung in subject.bracket]
-        rows = [row for c in conditions for row in self._rows(c, kept=c.keeps_images or c in bracketing)]
+        subjects = [subject_of(self.analysis, readings[i], i, names[i], defence) for i, defence in pairs]
+        shown = []
         for subject in subjects:
+            rows |= {rung: self._rows(rung, kept=True) for rung in subject.bracket if not rung.keeps_images}
             subject.block["kept_folders"] = [str(rung.folder) for rung in subject.bracket]
+            shown += self._first_to_break(subject)
+            self.analysis.forget()
         self.folder.write_json(_OBJECTS_FILE, {subject.name: self._objects(subject) for subject in subjects})
         audit = {"models": [subject.block for subject in subjects], "comparisons": comparisons(self.analysis, subjects)}
-        shown = [example for subject in subjects for example in self._first_to_break(subject)]
-        report = self._report(rows, shown, PurePosixPath(), self.run.ledger.seconds[ATTACK], audit)
+        report = self._report([*chain(*rows.values())], shown, PurePosixPath(), self.run.ledger.seconds[ATTACK], audit)
         shutil.rmtree(self.folder.root / changes.FOLDER, ignore_errors=True)
         return report
 

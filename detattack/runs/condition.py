@@ -14,6 +14,8 @@ from detattack.data.images import folded
 SAVED = "saved"
 """Stands in the place of an attack where `eval` scores images that exist."""
 AUTO = "auto"
+CONTROL = "noise"
+"""The attack that shows what any change of the same size does."""
 AWARE, UNAWARE = "aware", "unaware"
 """The attacks that do and do not know of the defence."""
 LADDER, LINF, CORRUPTED = "ladder", "linf", "corruptions"
@@ -42,6 +44,7 @@ class Condition:
         keeps_changes: whether its perturbations are stored for a while, so that its images can still be made.
         victims: the positions of the models that it is scored on. None means all of the run's victims.
         starts_from: the leaf whose images its attack goes on from.
+        continued: whether another leaf may start from this one.
         part: of an audit, the part that it belongs to.
     """
 
@@ -60,6 +63,7 @@ class Condition:
     keeps_changes: bool = False
     victims: tuple[int, ...] | None = None
     starts_from: "Condition | None" = None
+    continued: bool = False
     part: str | None = None
 
     def leaves(self) -> Iterator["Condition"]:

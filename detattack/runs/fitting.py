@@ -101,6 +101,11 @@ def _sources(scored: DataSettings, given: Path | None) -> list[DataSettings]:
     return [replace(whole, split="train"), *([whole] if is_cut else [])]
 
 
+def fitted(leaves: Sequence[Condition]) -> list[Condition]:
+    """Those of the `leaves` whose attacks are fitted before they run."""
+    return [leaf for leaf in leaves if leaf.plan and leaf.plan.attack.fit]
+
+
 def read_fitted(path: Path) -> list[Weights]:
     """The weights in a fitted file: one set, or one for the images at even positions and one for those at odd."""
     stored = load_file(path)

@@ -12,7 +12,7 @@ from detattack.core.budgets import Budget, Linf, Rms
 from detattack.core.corruptions import CORRUPTIONS
 from detattack.core.defences import Defence
 from detattack.data.text import read_json
-from detattack.runs.condition import AWARE, CORRUPTED, LADDER, LINF, UNAWARE, Condition, slug, unique
+from detattack.runs.condition import AWARE, CONTROL, CORRUPTED, LADDER, LINF, UNAWARE, Condition, slug, unique
 from detattack.runs.folder import RunFolder
 from detattack.runs.ledger import Prediction
 from detattack.runs.task import Task
@@ -27,7 +27,6 @@ _PILOT_RUNGS = range(-12, 13, 2)
 _PILOT_IMAGES = 6
 _CHIPS_PER_PILOT_IMAGE = 8
 _CENTRES_FILE = "state/ladder.json"
-_CONTROL = "noise"
 
 Figure = Callable[[int, Sequence[int], list[Prediction], list[Prediction]], float | None]
 """The headline figure of a model on the images at some positions, from their attacked and their clean predictions."""
@@ -56,7 +55,7 @@ class AuditPlanner:
         plans = [self._plan(name, Rms(1), None) for name in self.task.ladder]
         if reason := self.task.obstacle(plans[0], [model]):
             self.task.notes.append(f"The audit used noise alone, since {reason}: a real attack would need far less.")
-            return [_CONTROL]
+            return [CONTROL]
         for plan in plans:
             self.task.check(plan, [model])
         return [plan.name for plan in plans]
@@ -109,9 +108,11 @@ class AuditPlanner:
             for name in names[:count]:
                 assert base.budget is not None
                 plan = self._plan(name, base.budget, known, norm="rms", steps=self.task.ladder.get(name))
-                start = None if name == _CONTROL else below.get((name, known))
+                start = None if name == CONTROL else below.get((name, known))
                 leaf = replace(base, name=name, plan=plan, folder=base.folder / name, starts_from=start)
-                members[name] = below[name, known] = replace(leaf, keeps_images=False, keeps_changes=True)
+                members[name] = below[name, known] = replace(
+                    leaf, keeps_images=False, keeps_changes=True, continued=True
+                )
             return replace(base, members=members)
 
         conditions = []
@@ -124,15 +125,24 @@ class AuditPlanner:
         return conditions
 
     def _linf_rows(self, model: int, defence: Defence | None, place: PurePosixPath) -> list[Condition]:
+        """The first row takes the attack's usual steps. Each later one goes on from the last, with half as many."""
+        below: dict[Defence | None, Condition] = {}
+
         def leaf(base: Condition, known: Defence | None) -> Condition:
             assert base.budget is not None
-            return replace(base, plan=self._plan(base.name, base.budget, known))
+            plan = self._plan(base.name, base.budget, known)
+            if base.name == CONTROL:
+                return replace(base, plan=plan)
+            if known in below:
+                plan = self._plan(base.name, base.budget, known, steps=plan.recipe.steps // 2)
+            below[known] = replace(base, plan=plan, starts_from=below.get(known), continued=True)
+            return below[known]
 
         conditions = []
-        for name in dict.fromkeys([self._attacks[model][0], _CONTROL]):
+        for name in dict.fromkeys([self._attacks[model][0], CONTROL]):
             for levels in LINF_LEVELS:
                 base = self._base(name, Linf(levels / 255), model, defence, place / f"{name}_eps{levels}")
-                conditions.append(leaf(base, None) if name == _CONTROL else self._worst_case(base, leaf))
+                conditions.append(leaf(base, None) if name == CONTROL else self._worst_case(base, leaf))
         return conditions
 
     def _corruptions(self) -> list[Condition]:

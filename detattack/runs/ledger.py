@@ -64,16 +64,22 @@ class Ledger:
         records: by condition folder and image position.
         seconds: by condition folder, `TOTAL` and `ATTACK`.
         made: for one batch, how it was made; see `reuse.provenance`. The first release did not store it.
+        files: by key, the batches' files whose predictions were left there, to be read when they are asked for.
     """
 
     predictions: dict[str, dict[int, Prediction]] = field(default_factory=lambda: defaultdict(dict))
     records: dict[str, dict[int, Record]] = field(default_factory=lambda: defaultdict(dict))
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     made: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, dict[Path, list[int]]] = field(default_factory=lambda: defaultdict(dict))
 
     def found(self, key: str) -> list[Prediction]:
-        """The predictions under `key`, for every image of a whole run."""
-        return [self.predictions[key][position] for position in range(len(self.predictions[key]))]
+        """The predictions under `key`, by their images' positions."""
+        found = dict(self.predictions[key])
+        for path, positions in self.files[key].items():
+            with safe_open(path, "np") as file:
+                found |= {position: file.get_tensor(json.dumps([key, position])) for position in positions}
+        return [found[position] for position in sorted(found)]
 
     def records_of(self, condition: Condition) -> list[Record]:
         """A leaf's records, for every image of a whole run."""
@@ -97,7 +103,7 @@ class Ledger:
             stored = json.loads(file.metadata()["ledger"])
             for name in file.keys():  # noqa: SIM118
                 key, position = json.loads(name)
-                self.predictions[key][position] = file.get_tensor(name)
+                self.files[key].setdefault(path, []).append(position)
         for key, records in stored["records"].items():
             self.records[key].update({int(position): record for position, record in records.items()})
         for key, seconds in stored["seconds"].items():

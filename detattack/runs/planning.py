@@ -7,11 +7,9 @@ from pathlib import PurePosixPath
 
 from detattack.core.attack import Plan, refuse_unread, resolve
 from detattack.errors import InputError
-from detattack.runs.condition import AUTO, AWARE, SAVED, UNAWARE, Condition, budget_text, slug, unique
+from detattack.runs.condition import AUTO, AWARE, CONTROL, SAVED, UNAWARE, Condition, budget_text, slug, unique
 from detattack.runs.task import Task
 from detattack.settings import USUAL_SEVERITY
-
-_CONTROL = "noise"
 
 
 def plan_run(task: Task) -> list[Condition]:
@@ -26,7 +24,7 @@ def plan_run(task: Task) -> list[Condition]:
         )
         sets, conditions = _surrogate_sets(settings.surrogates, len(settings.models)), []
         for name in settings.attacks:
-            attack = resolve(task.attacks, _CONTROL if name == AUTO else name)
+            attack = resolve(task.attacks, CONTROL if name == AUTO else name)
             budgets = [attack.budget(settings.attack.norm, eps, task.usual_eps) for eps in settings.budgets or [None]]
             distinct = {budget.eps: budget for budget in budgets}.values()
             targets = task.targets(attack) if "target" in attack.reads else [None]
@@ -94,7 +92,7 @@ def _with_attacks(condition: Condition, task: Task, *, aware: bool) -> Condition
         task.check(plan := plan_of(condition.name), condition.surrogates)
         return replace(condition, plan=plan)
     members = {}
-    for plan in map(plan_of, (*task.auto, _CONTROL)):
+    for plan in map(plan_of, (*task.auto, CONTROL)):
         if reason := task.obstacle(plan, condition.surrogates):
             task.notes.append(f"auto left out {plan.name}: {reason}.")
         else:

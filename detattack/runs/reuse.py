@@ -18,7 +18,7 @@ from detattack.core.pixels import Picture
 from detattack.core.preparation import has_fast_bfloat16
 from detattack.data.images import read_picture
 from detattack.runs.condition import Condition
-from detattack.runs.fitting import FittingData
+from detattack.runs.fitting import FittingData, fitted
 from detattack.runs.identity import digest
 from detattack.runs.ledger import Ledger, Prediction, attacked_key, batch_file, clean_key, image_path
 from detattack.runs.task import Batch, Task
@@ -29,7 +29,7 @@ _PREDICTED_BATCHES = 8
 """Predictions are cheap, so they are compared on this many batches across the run. The attacks are compared on one."""
 _COMPARED_DETECTIONS = 10
 _PREDICTION_TOLERANCE = 0.02
-"""Relative and absolute. It allows for TF32, and for one vote in a hundred."""
+"""Relative and absolute. It allows for another machine's rounding, and for one vote in a hundred."""
 _DISTURBED_SHARE = 0.1
 """Moving this share of the values by one grey level disturbs an attack somewhat more than another precision does."""
 _CORRELATION_SHARE, _CORRELATION_SLACK = 0.75, 0.1
@@ -40,12 +40,11 @@ _SIZE_TOLERANCE = 0.04
 
 def provenance(task: Task, leaves: Sequence[Condition], fitting: FittingData | None) -> dict[str, Any]:
     """How this process makes its batches. It is stored with each."""
-    fitted = [leaf for leaf in leaves if leaf.plan and leaf.plan.attack.fit]
     return {
         "arithmetic": _arithmetic(task.device),
         "threads": torch.get_num_threads(),
         "revisions": {str(leaf.folder): leaf.plan.attack.revision for leaf in leaves if leaf.plan},
-        "fits": {str(leaf.folder): fitting.trial(leaf) for leaf in fitted if fitting},
+        "fits": {str(leaf.folder): fitting.trial(leaf) for leaf in fitted(leaves) if fitting},
     }
 
 
@@ -90,7 +89,7 @@ def _changed_model(worker: Worker, batch: Batch, stored: Ledger, exact: bool) ->
 
 
 def _same_predictions(found: list[Prediction], stored: Ledger, key: str, exact: bool) -> bool:
-    before = [table for _, table in sorted(stored.predictions[key].items())]
+    before = stored.found(key)
     if exact or len(before) != len(found):
         return len(before) == len(found) and all(map(np.array_equal, found, before))
 

@@ -11,7 +11,7 @@ from detattack.errors import InputError
 from detattack.runs import reuse
 from detattack.runs.condition import Condition
 from detattack.runs.finished import FinishedRun
-from detattack.runs.fitting import FittingData
+from detattack.runs.fitting import FittingData, fitted
 from detattack.runs.folder import OtherRun, RunFolder, default_roots
 from detattack.runs.identity import identity
 from detattack.runs.ledger import TOTAL, Ledger, batch_file, fitted_file, image_path, is_whole
@@ -42,7 +42,7 @@ def run(
     """
     conditions, settings = [] if planner else plan_run(task), task.settings
     saved = SavedImages(settings.saved_images, task.items, settings.data.full_scale) if settings.saved_images else None
-    fitting = FittingData.choose(task) if _fitted(_leaves(conditions)) else None
+    fitting = FittingData.choose(task) if fitted(_leaves(conditions)) else None
     about = identity(task, fitting.other_items if fitting else [], saved.items if saved else [])
     batches, inputs = dict(enumerate(task.batches())), _inputs(task, saved, fitting)
     for root in [settings.out] if settings.out else default_roots(name, about):
@@ -92,15 +92,11 @@ def _reusable(worker: Worker, batches: dict[int, list[int]], fitting: FittingDat
     """The numbers of the batches that the folder holds. If this run would make them otherwise, it is refused."""
     root = worker.folder.root
     stored = {number: positions for number, positions in batches.items() if is_whole(root / batch_file(number))}
-    unfitted = [leaf for leaf in _fitted(worker.leaves) if stored and not (root / fitted_file(leaf)).exists()]
+    unfitted = [leaf for leaf in fitted(worker.leaves) if stored and not (root / fitted_file(leaf)).exists()]
     cause = f"it has lost {fitted_file(unfitted[0])}" if unfitted else reuse.what_changed(worker, stored, fitting)
     if cause:
         raise OtherRun(f"--out {root} holds another run: {cause}. It is left as it is; choose a new folder")
     return set(stored)
-
-
-def _fitted(leaves: Sequence[Condition]) -> list[Condition]:
-    return [leaf for leaf in leaves if leaf.plan and leaf.plan.attack.fit]
 
 
 def _is_finished(worker: Worker, number: int, positions: list[int]) -> bool:
@@ -117,7 +113,7 @@ def _work(
     if ranks.count > 1:
         folder.bind()  # so that a rank with other settings is refused now
     with folder.turn("fitting"):
-        for leaf in _fitted(worker.leaves):
+        for leaf in fitted(worker.leaves):
             # No stored batch vouches for a fit that stands alone, unless another rank has just made it.
             if fitting and not ((done or ranks.count > 1) and (folder.root / fitted_file(leaf)).exists()):
                 folder.write(fitted_file(leaf), fitting.fit(leaf))

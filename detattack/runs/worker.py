@@ -1,9 +1,11 @@
-"""Attacking batches: one thread reads ahead, and one writes and measures behind."""
+"""Attacking batches. Other threads read ahead, and measure and write behind."""
 
 import errno
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,6 +31,10 @@ from detattack.runs.ledger import (
 )
 from detattack.runs.saved import SavedImages
 from detattack.runs.task import Batch, Task
+from detattack.runtime import usable_processors
+
+_MOST_ENCODERS = 8
+"""Threads that measure and encode pictures, which on a GPU takes far longer than attacking them."""
 
 
 class Worker:
@@ -51,13 +57,20 @@ class Worker:
     def work(self, batches: dict[int, list[int]], made: dict[str, Any]) -> Iterator[int]:
         """Finish the numbered `batches`, and yield each one's number of images. `made` is stored with each."""
         order = list(batches.values())
-        with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as self._writer:
+        # Where the attack uses every core, its threads would all wait for the one that another task holds up.
+        self._takes_turns = self.task.device.type == "cpu" and torch.get_num_threads() >= usable_processors()
+        with (
+            ThreadPoolExecutor(min(usable_processors(), _MOST_ENCODERS)) as self._encoders,
+            ThreadPoolExecutor(1) as reader,
+            ThreadPoolExecutor(1) as self._writer,
+        ):
             ahead = reader.submit(self.task.batch, order[0]) if order else None
             for step, number in enumerate(batches):
                 start, ledger = time.perf_counter(), Ledger()
                 assert ahead is not None
                 batch = ahead.result()
                 ahead = reader.submit(self.task.batch, order[step + 1]) if step + 1 < len(order) else None
+                wait([ahead] if ahead and self._takes_turns else [])
                 self._within_memory(batch, ledger)
                 ledger.made = made | {"whole": len(batch.positions) <= self._longest}
                 ledger.seconds[TOTAL] = time.perf_counter() - start
@@ -104,6 +117,8 @@ class Worker:
             self._within_memory(batch.part(range(start, min(start + longest, length))), ledger)
 
     def _finish(self, condition: Condition, batch: Batch, ledger: Ledger) -> None:
+        if self._takes_turns:
+            self._wait()
         start, reused = time.perf_counter(), batch.reused_seconds
         pictures, records = self.attacked(condition, batch)
         if condition.plan:
@@ -111,26 +126,32 @@ class Worker:
             # A condition is charged for the clean pass that it needs, also where another has made it already.
             ledger.seconds[str(condition.folder)] += spent + batch.reused_seconds - reused
         ledger.records[str(condition.folder)].update(zip(batch.positions, records))
-        self._wait()  # so that at most one batch of pictures is queued
-        self._writing = self._writer.submit(self._save, condition, batch, pictures, records)
         for victim in condition.victims or self.task.victims:
             for key, found in (
                 (attacked_key, batch.predict(victim, pictures, condition.defence)),
                 (clean_key, batch.clean(victim, condition.defence)),
             ):
                 ledger.predictions[key(condition, victim)].update(zip(batch.positions, found))
+        self._wait()  # so that at most one batch of pictures is queued
+        self._writing = self._writer.submit(self._save, condition, batch, pictures, records)
 
     def _wait(self) -> None:
         if self._writing:
             self._writing.result()
 
     def _save(self, condition: Condition, batch: Batch, pictures: list[Picture], records: list[Record]) -> None:
-        for name, clean, attacked, record in zip(batch.names, batch.pictures, pictures, records):
-            record.update(distances(clean, attacked, with_ssim=condition.keeps_images or not condition.part))
-            if condition.keeps_images:
-                self.folder.write(image_path(condition.folder, name), encode(attacked))
-            if condition.keeps_changes:
-                self.folder.write(change_path(condition.folder, name), packed_change(clean, attacked))
+        each, folder = self._encoders.map, condition.folder
+        measure = partial(distances, with_ssim=condition.keeps_images or not condition.part)
+        measured, files = each(measure, batch.pictures, pictures), []
+        if condition.keeps_images:
+            files.append(zip(map(partial(image_path, folder), batch.names), each(encode, pictures)))
+        if condition.keeps_changes:
+            changes = each(packed_change, batch.pictures, pictures)
+            files.append(zip(map(partial(change_path, folder), batch.names), changes))
+        for record, sizes in zip(records, measured):
+            record.update(sizes)
+        for path, content in chain(*files):
+            self.folder.write(path, content)
 
     def _commit(self, images: Future | None, number: int, ledger: Ledger) -> None:
         if images:
