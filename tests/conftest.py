@@ -13,6 +13,7 @@ from detattack.core.pixels import to_tensor
 from detattack.data import demo
 from detattack.data.images import read_picture
 from detattack.detection.adapters.base import predictions
+from tests.devices.imitation import imitated_cards
 from tests.toys import Brightness, write_greys
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
@@ -149,3 +150,11 @@ def greys(tmp_path):
         return detattack.attack_classifier(**usual | options)
 
     return run
+
+
+@pytest.fixture
+def cards():
+    """Two imitated GPUs. A test gives `device="1"`, and then nothing may touch the first."""
+    with imitated_cards() as imitation:
+        yield imitation
+    assert imitation.used - {torch.device("cpu")} == {torch.device("cuda", 1)}

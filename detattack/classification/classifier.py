@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detattack.classification.stem import speed_up_stem
 from detattack.core.modules import frozen_copy, probe_image, weights_digest
 from detattack.core.pixels import straight_through, whole_levels
 from detattack.core.preparation import prepare
@@ -141,7 +140,6 @@ class Classifier:
         if not logits.isfinite().all():
             raise InputError("the model returns logits that are not finite")
         self.digest = weights_digest(self.network)
-        speed_up_stem(self.network)
         copies = prepare(self.network, _differences, self._inputs(probe), precision or "auto")
         self.network, self._fast, self._memory_format = copies.model, copies.fast, copies.memory_format
         return logits.shape[1]

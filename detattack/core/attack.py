@@ -28,6 +28,7 @@ class Capability(Enum):
     GRADIENTS = "gradients"
     LOSSES = "the model's training loss"
     PROPOSALS = "region proposals"
+    FEATURES = "the backbone's feature maps"
 
 
 @dataclass(kw_only=True)
@@ -56,13 +57,16 @@ class Job:
     fitted: Weights = field(default_factory=dict)
     start: Tensor | None = None
 
-    def descend(self, objective: Objective, *, mask: Tensor | None = None, stop: Stop | None = None) -> Perturbed:
+    def descend(
+        self, objective: Objective, *, mask: Tensor | None = None, stop: Stop | None = None, keep_best: bool = False
+    ) -> Perturbed:
         """Run the gradient loop with this job's recipe and budget.
 
         Args:
             objective: the loss to lower, one value for each image.
             mask: confines the change further than the job's own mask does.
             stop: says which images are finished.
+            keep_best: return each image as it was when its loss was lowest.
         """
         if self.mask is not None:
             mask = self.mask if mask is None else self.mask & mask
@@ -74,6 +78,7 @@ class Job:
             self.rng,
             mask=mask,
             stop=stop,
+            keep_best=keep_best,
             partners=self.partners,
             start=self.start,
         )

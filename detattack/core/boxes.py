@@ -15,7 +15,9 @@ import torch
 from numpy.typing import ArrayLike
 from pycocotools import mask
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from detattack.core.devices import constant
 from detattack.core.pixels import Size
 from detattack.errors import InputError
 
@@ -146,7 +148,8 @@ class Detections:
 class Objects:
     """One image's detections or labels as tensors, for an attack to aim at.
 
-    They are kept as fractions of the picture, and `Surrogate.place` turns them into the network's pixels.
+    They are kept as fractions of the picture, and `Surrogate.place` turns them into the network's pixels. `padded`
+    gives every field a leading axis for the images of a batch.
 
     Args:
         boxes: (n, 4) corners.
@@ -167,18 +170,40 @@ class Objects:
             torch.tensor(part, device=device) for part in (found.boxes, found.scores, found.labels)
         )
         points = None if found.oriented is None else outlines(torch.tensor(found.oriented, device=device))
-        return cls(boxes, scores, labels, points).mapped(lambda corners: corners / corners.new_tensor(extent(size)))
+        return cls(boxes, scores, labels, points).mapped(lambda corners: corners / constant(extent(size), corners))
 
     @classmethod
     def joined(cls, parts: Sequence["Objects"]) -> "Objects":
         """The objects of all the `parts`, of which there must be at least one."""
-        points = [part.outlines for part in parts if part.outlines is not None]
+        return cls._combined(parts, torch.cat)
+
+    @classmethod
+    def padded(cls, images: Sequence["Objects"]) -> "Objects":
+        """The objects of several `images`, a row for each. Rows end in one or more empty boxes with a score of 0."""
+        longest = max(map(len, images)) + 1
+
+        def stacked(parts: list[Tensor]) -> Tensor:
+            return pad_sequence([*parts, parts[0].new_zeros(longest, *parts[0].shape[1:])], batch_first=True)[:-1]
+
+        return cls._combined(images, stacked)
+
+    @classmethod
+    def _combined(cls, parts: Sequence["Objects"], combine: Callable[[list[Tensor]], Tensor]) -> "Objects":
+        """An image without objects has no outlines either, and does not take away those of the others."""
+        blank = parts[0].boxes.new_zeros(0, 4, 2)
+        points = [blank if part.outlines is None else part.outlines for part in parts]
+        oriented = any(part.outlines is not None for part in parts) and [*map(len, points)] == [*map(len, parts)]
         return cls(
-            torch.cat([part.boxes for part in parts]),
-            torch.cat([part.scores for part in parts]),
-            torch.cat([part.labels for part in parts]),
-            torch.cat(points) if len(points) == len(parts) else None,
+            combine([part.boxes for part in parts]),
+            combine([part.scores for part in parts]),
+            combine([part.labels for part in parts]),
+            combine(points) if oriented else None,
         )
+
+    @property
+    def present(self) -> Tensor:
+        """False at the padding."""
+        return self.scores > 0
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -188,15 +213,15 @@ class Objects:
         return Objects(self.boxes[index], self.scores[index], self.labels[index], points)
 
     def mapped(self, move: Callable[[Tensor], Tensor]) -> "Objects":
-        """The objects in other coordinates. `move` maps (n, 4) corners, and sees each point as a box of no size."""
+        """The objects in other coordinates. `move` maps corners, and sees each point as a box of no size."""
         points = self.outlines
         if points is not None:
-            points = move(points.flatten(0, 1).repeat(1, 2))[:, :2].reshape(-1, 4, 2)
+            points = move(points.flatten(-3, -2).tile(2))[..., :2].reshape(points.shape)
         return replace(self, boxes=move(self.boxes), outlines=points)
 
     def with_area(self) -> "Objects":
         """The objects whose boxes have a width and a height."""
-        return self[(sides(self.boxes) > 0).all(1)]
+        return self[(sides(self.boxes) > 0).all(1).nonzero()[:, 0]]
 
     @property
     def oriented(self) -> Tensor:
@@ -233,15 +258,15 @@ def as_oriented(boxes: Tensor) -> Tensor:
 
 def outlines(oriented: Tensor) -> Tensor:
     """The (..., 4, 2) corner points of oriented boxes, in order round each box."""
-    along, across = (oriented.new_tensor(_CORNER_SIGNS) * oriented[..., None, 2:4] / 2).unbind(-1)
+    along, across = (constant(_CORNER_SIGNS, oriented) * oriented[..., None, 2:4] / 2).unbind(-1)
     cos, sin = oriented[..., 4:].cos(), oriented[..., 4:].sin()
     return oriented[..., None, :2] + torch.stack([along * cos - across * sin, along * sin + across * cos], -1)
 
 
 def _around_outlines(points: Tensor) -> Any:
-    width, height = points[:, 1] - points[:, 0], points[:, 2] - points[:, 1]
-    angle = torch.atan2(width[:, 1], width[:, 0])
-    return torch.cat([points.mean(1), torch.stack([width.norm(dim=1), height.norm(dim=1), angle], 1)], 1)
+    width, height = points.diff(dim=-2)[..., :2, :].unbind(-2)
+    angle = torch.atan2(width[..., 1], width[..., 0])
+    return torch.cat([points.mean(-2), torch.stack([width.norm(dim=-1), height.norm(dim=-1), angle], -1)], -1)
 
 
 def enclosing(oriented: Tensor) -> Tensor:

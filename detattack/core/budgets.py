@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from detattack.core.devices import sent
 from detattack.core.pixels import per_image, whole_levels
 from detattack.core.randomness import Randomness
 
@@ -18,11 +20,15 @@ _SLACK = 1e-3
 _STRIP_ROWS = 64
 _BINS = 4096
 _CHUNK = 2**22
+_EXACT_RUN = 256
+"""So many squares of grey levels have a sum that float32 holds exactly."""
+_SAMPLE_STRIDE, _SAMPLE_MARGIN = 61, 1.25
+"""Rounding judges from every 61st value which ones might be raised, and takes a quarter more than that suggests."""
 
 
 def l2_norm(values: Tensor) -> Tensor:
-    # torch's own vector norm sums serially in single precision, and is off by 0.1% on a large image.
     """Each image's Euclidean norm, shaped to broadcast over the batch."""
+    # torch's own vector norm sums serially in single precision, and is off by 0.1% on a large image.
     return values.square().sum((1, 2, 3), keepdim=True).sqrt()
 
 
@@ -68,6 +74,9 @@ class Budget(Protocol):
     def steepest(self, direction: Tensor) -> Tensor:
         """The step of unit norm that goes furthest along `direction`."""
 
+    def stretched(self, change: Tensor) -> Tensor:
+        """A `change` within a smaller budget, enlarged to fill this one."""
+
     def sample(self, like: Tensor, rng: Randomness) -> Tensor:
         """A perturbation drawn uniformly from the budget."""
 
@@ -103,6 +112,9 @@ class Linf:
     def steepest(self, direction: Tensor) -> Tensor:
         return direction.sign()
 
+    def stretched(self, change: Tensor) -> Tensor:
+        return self.eps * change.sign()
+
     def sample(self, like: Tensor, rng: Randomness) -> Tensor:
         return (2 * rng.uniform(like) - 1) * self.eps
 
@@ -126,28 +138,37 @@ class L2:
     def on(self, values: int) -> "L2":
         return self
 
+    def size(self, change: Tensor) -> Tensor:
+        """The norm of each image's `change`."""
+        return l2_norm(change)
+
     def around(self, clean: Tensor) -> Projection:
         def project(images: Tensor) -> Tensor:
             change = images.clamp(0, 1) - clean
-            return clean + change * (self.eps / l2_norm(change).clamp(min=1e-12)).clamp(max=1)
+            return clean.addcmul(change, (self.eps / self.size(change).clamp(min=1e-12)).clamp(max=1))
 
         return project
 
     def steepest(self, direction: Tensor) -> Tensor:
         return unit_length(direction)
 
+    def stretched(self, change: Tensor) -> Tensor:
+        return _divided(change, self.size(change) / (self.eps or 1))
+
     def sample(self, like: Tensor, rng: Randomness) -> Tensor:
-        radius = self.eps * rng.numbers().to(like) ** (1 / like[0].numel())
+        radius = self.eps * sent(rng.numbers(), like) ** (1 / like[0].numel())
         return unit_length(rng.normal(like)) * per_image(radius)
 
     def rounded(self, images: Tensor, clean: Tensor) -> Tensor:
         """Plain rounding could erase a thin perturbation or overspend, so round up only as many pixels as fit."""
         limit = (self.eps * 255) ** 2
-        levels = torch.stack([_rounded_within((image - start) * 255, limit) for image, start in zip(images, clean)])
-        return levels.div_(255).add_(clean).mul_(255).round_().div_(255)
+        changes = (images - clean).mul_(255).permute(0, 2, 3, 1)  # the order in which pictures lie in memory
+        for change in changes:
+            change.copy_(_rounded_within(change, limit))
+        return changes.permute(0, 3, 1, 2).add_(clean, alpha=255).round_().div_(255)
 
     def excess(self, change: Tensor) -> str | None:
-        largest = max(_energy(image) for image in change) ** 0.5 / 255
+        largest = max(_energy(image) for image in change.permute(0, 2, 3, 1)) ** 0.5 / 255
         return f"the change has an L2 norm of {largest:.4g}, not {self.eps:g}" if largest > self.eps + 1e-9 else None
 
 
@@ -159,9 +180,34 @@ class Rms(L2):
         return L2(self.eps * values**0.5)
 
 
+@dataclass(frozen=True, eq=False)
+class ReducedL2(L2):
+    """An L2 budget as a network sees it, through a reduction in which each pixel has original pixels of its own.
+
+    Args:
+        gains: (height, width) for each reduced pixel, the most that a change of norm 1 to its originals moves it.
+    """
+
+    gains: Tensor
+
+    def size(self, change: Tensor) -> Tensor:
+        return l2_norm(change / self.gains)
+
+    def steepest(self, direction: Tensor) -> Tensor:
+        return unit_length(direction * self.gains).mul_(self.gains)
+
+    def sample(self, like: Tensor, rng: Randomness) -> Tensor:
+        return super().sample(like, rng) * self.gains
+
+    def rounded(self, images: Tensor, clean: Tensor) -> Tensor:
+        """Nothing is rounded here: it is the original pixels that hold whole grey levels."""
+        return images
+
+
 def _energy(values: Tensor) -> float:
     """The sum of the squares, exact for whole numbers, with no double-precision copy of a large image."""
-    return sum(float(part.double().square().sum()) for part in values.flatten().split(_CHUNK))
+    parts = (F.pad(part.float().square(), (0, -len(part) % _EXACT_RUN)) for part in values.flatten().split(_CHUNK))
+    return sum(float(part.view(-1, _EXACT_RUN).sum(1).double().sum()) for part in parts)
 
 
 def _rounded_within(change: Tensor, limit: float) -> Tensor:
@@ -174,24 +220,28 @@ def _rounded_within(change: Tensor, limit: float) -> Tensor:
     room = min(_energy(size) + 0.5, limit) - (spent := _energy(levels))
     if spent > limit:
         return size.sub_(_SLACK).clamp_(min=0).floor_().view(change.shape).copysign_(change)
-    lost = size.sub_(levels)
-    raisable = lost > _SLACK
-    cost = (2 * levels + 1).mul_(raisable)
+    cost = levels.mul(2).add_(1)
+    priority = F.threshold(size.sub_(levels), _SLACK, 0, inplace=True).div_(cost)
+    sampled = slice(None, None, _SAMPLE_STRIDE)
+    likely = _raised(priority[sampled], cost[sampled], _SAMPLE_MARGIN * room / _SAMPLE_STRIDE)
+    least = priority[sampled][likely].min() if likely.any() else 0
+    if cost[index := (priority > least).nonzero()[:, 0]].sum() < room:  # the sample misled
+        index = priority.nonzero()[:, 0]
+    levels[index] += _raised(priority[index], cost[index], room)
+    return levels.view(change.shape).copysign_(change)
+
+
+def _raised(priority: Tensor, cost: Tensor, room: float) -> Tensor:
+    """True at the values of the highest `priority`, below 1, whose total `cost` fits in `room`."""
     # A histogram of the priorities finds where the room runs out, so that only one bin of them is sorted.
-    priority = lost.div_(cost.clamp(min=1)).mul_(raisable)
-    bins = (priority * _BINS).short()
-    costs = sum(
-        torch.bincount(part.long(), weights.double(), _BINS + 1)
-        for part, weights in zip(bins.split(_CHUNK), cost.split(_CHUNK))
-    )
-    from_top = torch.as_tensor(costs).flip(0).cumsum(0)
+    bins = (priority * _BINS).long()
+    from_top = torch.bincount(bins, cost.double(), _BINS + 1).flip(0).cumsum(0)
     whole_bins = int((from_top <= room).sum())
     room -= float(from_top[whole_bins - 1]) if whole_bins else 0
-    undecided = ((bins == _BINS - whole_bins) & raisable).nonzero()[:, 0]
+    raised, undecided = bins > _BINS - whole_bins, (bins == _BINS - whole_bins).nonzero()[:, 0]
     undecided = undecided[priority[undecided].argsort(descending=True, stable=True)]
-    levels += (bins > _BINS - whole_bins) & raisable
-    levels[undecided[cost[undecided].double().cumsum(0) <= room]] += 1
-    return levels.view(change.shape).copysign_(change)
+    raised[undecided[cost[undecided].double().cumsum(0) <= room]] = True
+    return raised
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
+from detattack.core.devices import sent
 from detattack.core.pixels import straight_through, to_pictures, to_tensor
 
 JPEG_QUALITY = 75
@@ -51,15 +52,17 @@ def _jpeg_steps(quality: int) -> list[Tensor]:
 
 def smooth_jpeg(images: Tensor, quality: int = JPEG_QUALITY) -> Tensor:
     """JPEG's colour transform, halved colour resolution and DCT, with a rounding that has a slope."""
-    brightness_steps, colour_steps = (steps.to(images.device) for steps in _jpeg_steps(quality))
+    brightness_steps, colour_steps = (sent(steps, images) for steps in _jpeg_steps(quality))
     if images.shape[1] == 1:
         return _quantised(images, brightness_steps)
-    mixing = images.new_tensor(_TO_YCBCR)
+    mixing = sent(_TO_YCBCR, images)
     brightness, colour = torch.einsum("oc,bchw->bohw", mixing, images).split([1, 2], 1)
     colour = _quantised(F.avg_pool2d(colour, 2, ceil_mode=True) + 128 / 255, colour_steps) - 128 / 255
     colour = F.interpolate(colour, scale_factor=2, mode="bilinear")[:, :, : images.shape[2], : images.shape[3]]
     return torch.einsum(
-        "co,bohw->bchw", mixing.inverse(), torch.cat([_quantised(brightness, brightness_steps), colour], 1)
+        "co,bohw->bchw",
+        sent(np.linalg.inv(_TO_YCBCR), images),
+        torch.cat([_quantised(brightness, brightness_steps), colour], 1),
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from detattack.core.budgets import Budget, Linf
+from detattack.core.devices import constant
 from detattack.core.pixels import per_image
 from detattack.core.randomness import Randomness
 from detattack.core.recipes import Recipe
@@ -20,6 +21,9 @@ Objective = Callable[[View], Tensor]
 
 Stop = Callable[[Tensor, Tensor], Tensor]
 """Which images are finished, from the current images and their losses."""
+
+_STEPS_BETWEEN_WAITS = 8
+"""On a GPU, the host asks only this often which images are finished. Until then they are held still."""
 
 
 @dataclass
@@ -58,6 +62,7 @@ def descend(
     *,
     mask: Tensor | None = None,
     stop: Stop | None = None,
+    keep_best: bool = False,
     partners: Partners | None = None,
     start: Tensor | None = None,
 ) -> Perturbed:
@@ -71,35 +76,41 @@ def descend(
         rng: a random stream for each image.
         mask: true where pixels may change.
         stop: says which images are finished. They stay as they are, and cost no more passes.
+        keep_best: return each image as it was when its loss was lowest, and not as the last step left it.
         partners: draws other images, for transforms that mix them in.
         start: images to go on from. Their change is stretched to the budget, and the first step is left out of the
             schedule, since it would undo it.
     """
     clean = clean.clone() if clean.is_inference() else clean.detach()
-    everyone = list(range(len(clean)))
-    active = everyone
+    active = list(range(len(clean)))
     losses = clean.new_zeros(len(clean), dtype=torch.float32)
     passes = [0] * len(clean)
     has_gradient = torch.zeros(len(clean), dtype=torch.bool, device=clean.device)
+    finished = torch.zeros_like(has_gradient)
+
+    def rows() -> Tensor | slice:
+        return slice(None) if len(active) == len(clean) else constant(tuple(active), clean, torch.long)
+
+    def views(images: Tensor, *, is_clean: bool = False) -> Iterator[View]:
+        return copies(View(images, active, rng[active], partners=partners, clean=is_clean), recipe.transforms)
 
     def gradient(point: Tensor) -> Tensor:
-        whole = len(active) == len(clean)
-        leaf = (point if whole else point[active]).detach().requires_grad_()
+        leaf = point[rows()].detach().requires_grad_()
         total, values = None, []
-        for view in copies(View(leaf, active, rng[active], partners=partners), recipe.transforms):
+        for view in views(leaf, is_clean=point is clean):
             loss = objective(view)
             part = input_gradient(loss, leaf, shared=len(recipe.transforms) > 1)
             total = part if total is None else total + part
             values.append(loss.detach())
             del loss, view  # frees this copy's graph before the next one is built
         assert total is not None
-        losses[slice(None) if whole else active] = torch.stack(values).mean(0)
+        losses[rows()] = torch.stack(values).mean(0)
         for i in active:
             passes[i] += len(values)
         del part
         total = total.nan_to_num(0, 0, 0)
-        if not whole:
-            total = torch.zeros_like(point).index_copy_(0, torch.tensor(active, device=point.device), total)
+        if isinstance(index := rows(), Tensor):
+            total = torch.zeros_like(point).index_copy_(0, index, total)
         if recipe.smoothing:
             total = recipe.smoothing(total)
         return total if mask is None else total * mask
@@ -107,28 +118,39 @@ def descend(
     project = budget.around(clean)
     x = clean
     if start is not None:
-        x = project(clean + budget.eps * budget.steepest(start - clean))
+        x = project(clean + budget.stretched(start - clean))
     elif recipe.random_start:
-        x = project(clean + budget.sample(clean, rng) * (1 if mask is None else mask))
+        noise = budget.sample(clean, rng) * min(recipe.start_radius / (budget.eps or 1), 1)
+        x = project(clean + (noise if mask is None else noise * mask))
     state = State(x, 0.0, gradient, budget, rng)
     directions = recipe.rule(state)
     rounded = recipe.rounded and isinstance(budget, Linf)  # L2 rounding is too slow for each step
     steps = recipe.steps if budget.eps > 0 else 0
+    best, lowest = x, torch.full_like(losses, torch.inf)
     for step in range(steps):
-        state.x = budget.rounded(x, clean) if rounded else x
+        state.x = budget.rounded(x, clean) if rounded and x is not clean else x
         state.alpha = recipe.schedule(step + (start is not None), steps + (start is not None), budget.eps)
         move = (recipe.normalise or budget.steepest)(next(directions))
         if step == 0:
             has_gradient = (move.amax((1, 2, 3)) > 0) | (move.amin((1, 2, 3)) < 0)
+        elif keep_best:  # the start does not count: an attack that gains nothing must not pass for one not made
+            best, lowest = torch.where(per_image(losses <= lowest), x, best), losses.minimum(lowest)
         if stop:
-            finished = stop(state.x, losses).tolist()
-            active = [i for i in active if not finished[i]]
+            finished = finished | stop(state.x, losses)
+            if clean.device.type == "cpu" or (step + 1) % _STEPS_BETWEEN_WAITS == 0:
+                active = [i for i, done in enumerate(finished.tolist()) if not done]
             if not active:
                 break
-            move = move * per_image(move.new_tensor([i in active for i in everyone]))
+            move = move * per_image(~finished)
         x = torch.add(x, move, alpha=-state.alpha)
         del move  # each copy of a large frame counts
         x = project(x)
+    if keep_best and steps > 1:
+        if active:  # whose last step no pass has seen
+            with torch.no_grad():
+                last = [objective(view) for view in views((budget.rounded(x, clean) if rounded else x)[rows()])]
+            losses[rows()] = torch.stack(last).mean(0)
+        x = torch.where(per_image(losses <= lowest), x, best)
     # With no loss there was nothing to attack. A loss without a gradient is the sign of a masked one.
     notes: dict[str, list] = {"gradients": passes, "zero_gradient": (~has_gradient & (losses != 0)).tolist()}
     return Perturbed(budget.rounded(x, clean), notes, (~has_gradient).tolist())

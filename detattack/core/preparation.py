@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from detattack.core import stem
+from detattack.core.devices import exact_float32
 from detattack.core.modules import M, tensors_in, watching
 from detattack.errors import out_of_memory
 
@@ -20,6 +22,10 @@ _LEAST_AGREEMENT = 0.99
 """The cosine between two float32 copies' gradients, which differ only where rounding flips a ReLU."""
 _LEAST_BFLOAT16_AGREEMENT = 0.7
 """Trained detectors reach 0.9 or more. Below this, the cheaper step would make the attack weaker."""
+_VECTORISED_CHANNELS = 64
+"""torch vectorises bfloat16 arithmetic only over runs of this many values."""
+_FIRST_BFLOAT16_GPU = 8, 0
+"""The compute capability of NVIDIA's Ampere cards."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ def _response(
 ) -> _Response:
     """The outputs on the probe, and the gradient of a fixed random mixture of them."""
     leaf = probe.clone(memory_format=layout).requires_grad_(differentiable)
-    with torch.enable_grad():
+    with torch.enable_grad(), exact_float32(probe.device):
         # The network gets a copy, since it may normalise its input in place.
         outputs = [output.float() for output in tensors_in(run(model, leaf.clone())) if output.numel()]
         generator = torch.Generator().manual_seed(0)
@@ -81,7 +87,7 @@ def prepare(model: M, run: Callable[[M, Tensor], Any], probe: Tensor, precision:
         model: a frozen copy in evaluation mode. It is returned as it is if no faster copy agrees with it.
         run: gives a network a batch, and returns tensors in any nest. Leave out steps that pick or sort, such as NMS.
         probe: a small batch for `run`.
-        precision: of the gradients: `float32`, `bfloat16`, or `auto` for bfloat16 where the processor has it.
+        precision: of the gradients: `float32`, `bfloat16`, or `auto` for bfloat16 where the device has it.
     """
     try:
         expected, differentiable = _response(model, run, probe, torch.contiguous_format, True), True
@@ -121,6 +127,7 @@ def _channels_last(model: M) -> M:
     for module in own.modules():
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+            stem.speed_up(module)
         elif isinstance(module, nn.SiLU):
             module.inplace = False  # in place, autograd has to copy the input first
     return own
@@ -165,28 +172,31 @@ def _epsilon(norm: nn.Module) -> float:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Whether `device` is a processor with bfloat16 instructions. Without them bfloat16 is slower than float32."""
-    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-
-
-def _in_two_halves(conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    coarse = inputs[0].bfloat16()
-    return torch.cat([coarse, (inputs[0].detach() - coarse.detach()).bfloat16()], 1)
+    """Whether `device` has bfloat16 instructions. Without them bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= _FIRST_BFLOAT16_GPU
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def _in_bfloat16(model: M, run: Callable[[M, Tensor], Any], probe: Tensor, layout: torch.memory_format) -> M:
     """A bfloat16 copy, or `model` itself where its first layer does not allow one.
 
-    bfloat16 has float32's range, so no gradient underflows. It cannot tell neighbouring grey levels apart, so
-    the first convolution is given the image and, in further channels, what rounding took from it.
+    bfloat16 has float32's range, so no gradient underflows.
     """
     own, order = copy.deepcopy(model), []
     with watching(own, lambda module, inputs, output: order.append(module)):
         run(own, probe.clone(memory_format=layout))
     first = next((module for module in order if isinstance(module, nn.Conv2d)), None)
-    if first is None or first.groups > 1 or order.count(first) > 1:
+    if first is None or order.count(first) > 1:
         return model
-    own.bfloat16()
-    first.weight.data = first.weight.data.repeat(1, 2, 1, 1).contiguous(memory_format=layout)
-    first.register_forward_pre_hook(_in_two_halves)
+    stem.to_bfloat16(own, first)
+    if probe.device.type == "cpu" and layout == torch.channels_last:
+        for module in {module for module in order if isinstance(module, nn.SiLU)}:
+            module.register_forward_hook(_with_dense_gradient)
     return own
+
+
+def _with_dense_gradient(activation: nn.Module, inputs: tuple, output: Tensor) -> None:
+    """Copy a gradient that is a few channels of a concatenation: SiLU's kernel is five times slower on that."""
+    if output.requires_grad and output.ndim == 4 and output.shape[1] < _VECTORISED_CHANNELS:
+        output.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))

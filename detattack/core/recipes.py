@@ -1,5 +1,6 @@
 """A recipe holds the parts of a gradient attack that depend on neither the model nor the goal."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -50,6 +51,7 @@ class Recipe:
         schedule: gives each step's length.
         steps: their number.
         random_start: start anywhere within the budget, and not at the clean image.
+        start_radius: keeps that start this close to the clean image.
         rounded: under L∞, show the model whole grey levels at every step. The fractions stay as the search's memory.
         normalise: turns a direction into a step of unit length. By default it is the budget's own norm.
     """
@@ -60,6 +62,7 @@ class Recipe:
     schedule: Schedule = even
     steps: int = 10
     random_start: bool = False
+    start_radius: float = math.inf
     rounded: bool = False
     normalise: Callable[[Tensor], Tensor] | None = None
 

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from detattack.core.devices import constant, sent
 from detattack.core.pixels import per_image
 from detattack.core.randomness import Randomness
 from detattack.errors import InputError
 
-Warp = Callable[[int, Tensor], Tensor]
-"""Where the boxes of one row of the batch went. Boxes are corners, as fractions of the image."""
+Warp = Callable[[Tensor], Tensor]
+"""Where (row, box, 4) boxes went. They are corners, as fractions of the image."""
 
 Partners = Callable[[int, np.random.Generator], Tensor]
 """Draws another image, of another class where there are classes, for the image at a position of the batch."""
@@ -30,6 +32,7 @@ class View:
         rng: a random stream for each row.
         warps: how the transforms so far have moved the pixels.
         partners: draws other images of the data set, where there is one.
+        clean: whether these are the clean images themselves, as in an attack's first pass.
     """
 
     images: Tensor
@@ -37,16 +40,21 @@ class View:
     rng: Randomness
     warps: tuple[Warp, ...] = ()
     partners: Partners | None = field(default=None, repr=False)
+    clean: bool = False
 
     def showing(self, images: Tensor, warp: Warp | None = None) -> "View":
         """This view with other `images`. A transform that moved pixels gives the `warp` that moves boxes alike."""
-        return replace(self, images=images, warps=(*self.warps, warp) if warp else self.warps)
+        return replace(self, images=images, warps=(*self.warps, warp) if warp else self.warps, clean=False)
 
-    def move(self, row: int, boxes: Tensor) -> Tensor:
-        """Where the fractional `boxes` of the image in `row` are in this view."""
+    def move(self, boxes: Tensor) -> Tensor:
+        """Where the fractional (row, box, 4) `boxes` are in this view."""
         for warp in self.warps:
-            boxes = warp(row, boxes)
+            boxes = warp(boxes)
         return boxes
+
+    def rows(self, whole: Any) -> Any:
+        """This view's rows of a tensor, or of padded objects, that has a row for each image of the `whole` batch."""
+        return whole if len(whole) == len(self.index) else whole[constant(tuple(self.index), self.images, torch.long)]
 
 
 Transform = Callable[[View], Iterator[View]]
@@ -107,8 +115,8 @@ def resize_and_pad(view: View, *, chance: float = 0.5, growth: float = 1.1) -> I
         images.append(image)
         placements.append([np.tile(values[::-1], 2).tolist() for values in (scale, shift)])
 
-    def warp(row: int, boxes: Tensor) -> Tensor:
-        scale, shift = boxes.new_tensor(placements[row])
+    def warp(boxes: Tensor) -> Tensor:
+        scale, shift = sent(placements, boxes).split(1, 1)
         return boxes * scale + shift
 
     yield view.showing(torch.cat(images), warp)
@@ -127,10 +135,10 @@ def shuffle_and_rotate(view: View, *, blocks: int = 2, degrees: float = 24, shuf
     images, streams = view.images, view.rng.streams
     batch, _, height, width = images.shape
     rows, columns = (
-        torch.from_numpy(np.stack([_cut(length, blocks, shuffle, stream) for stream in streams])).to(images)
+        sent(np.stack([_cut(length, blocks, shuffle, stream) for stream in streams]), images)
         for length in (height, width)
     )
-    angles = ((2 * view.rng.numbers(blocks, blocks) - 1) * math.radians(degrees)).to(images)
+    angles = sent((2 * view.rng.numbers(blocks, blocks) - 1) * math.radians(degrees), images)
 
     def along(strips: Tensor, length: int, shape: tuple[int, ...]) -> list[Tensor]:
         """For each output pixel: its strip, its offset from the strip's middle, the old middle, half the length."""
@@ -149,18 +157,19 @@ def shuffle_and_rotate(view: View, *, blocks: int = 2, degrees: float = 24, shuf
     inside = (x.abs() <= half_x) & (y.abs() <= half_y)
     grid = torch.stack([(x + middle_x) * (2 / width) - 1, (y + middle_y) * (2 / height) - 1], -1)
 
-    def warp(i: int, boxes: Tensor) -> Tensor:
+    def warp(boxes: Tensor) -> Tensor:
         """A box follows the block that holds its centre, and keeps its size."""
-        extent = boxes.new_tensor([width, height])
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 * extent
+        extent = constant((width, height), boxes)
+        centres = (boxes[..., :2] + boxes[..., 2:]) / 2 * extent
         strip, offset, middle = [], [], []
-        for at, (new, old, length) in zip(centres.T, (columns[i], rows[i])):
-            strip.append(((at[:, None] - old - length / 2).abs() - length / 2).argmin(1))
-            offset.append(at - (old + length / 2)[strip[-1]])
-            middle.append((new + length / 2)[strip[-1]])
-        turned = torch.complex(*offset) * torch.exp(-1j * angles[i, strip[1], strip[0]])
-        moved = torch.view_as_real(turned) + torch.stack(middle, 1)
-        return boxes + ((moved - centres) / extent).repeat(1, 2)
+        for at, (new, old, length) in zip(centres.unbind(2), (columns.unbind(1), rows.unbind(1))):
+            half = length / 2
+            strip.append(((at[..., None] - (old + half)[:, None]).abs() - half[:, None]).argmin(2))
+            offset.append(at - (old + half).gather(1, strip[-1]))
+            middle.append((new + half).gather(1, strip[-1]))
+        turned = torch.complex(*offset) * torch.exp(-1j * angles.flatten(1).gather(1, strip[1] * blocks + strip[0]))
+        moved = torch.view_as_real(turned) + torch.stack(middle, 2)
+        return boxes + ((moved - centres) / extent).repeat(1, 1, 2)
 
     yield view.showing(F.grid_sample(images, grid, align_corners=False) * inside[:, None], warp)
 
@@ -169,12 +178,13 @@ def _separable(images: Tensor, taps: Tensor) -> Tensor:
     """A zero-padded convolution with `taps` along both axes. On chips, two banded matrix products are far faster."""
 
     def band(length: int) -> Tensor:
-        at = torch.arange(length)
-        return F.pad(taps, (1, 1))[(at[:, None] - at + len(taps) // 2 + 1).clamp(0, len(taps) + 1)].to(images)
+        at = torch.arange(length, device=images.device)
+        return F.pad(taps, (1, 1))[(at[:, None] - at + len(taps) // 2 + 1).clamp(0, len(taps) + 1)]
 
+    taps = sent(taps, images)
     if max(images.shape[2:]) <= 512:
         return band(images.shape[2]) @ images @ band(images.shape[3])
-    kernel = torch.outer(taps, taps).to(images).expand(images.shape[1], 1, -1, -1)
+    kernel = torch.outer(taps, taps).expand(images.shape[1], 1, -1, -1)
     return F.conv2d(images, kernel, padding=len(taps) // 2, groups=images.shape[1])
 
 
@@ -195,7 +205,7 @@ def lee_filter(images: Tensor, *, side: int = 7) -> Tensor:
 
 def speckle(view: View, *, chance: float = 0.5, limit: float = 1.5) -> Iterator[View]:
     """TBAA's speckle transform: filter the speckle out, and multiply fresh speckle in."""
-    chosen = per_image(view.rng.numbers() < chance).to(view.images.device)
+    chosen = per_image(sent(view.rng.numbers() < chance, view.images, torch.bool))
     fresh = -torch.log1p(view.rng.uniform(view.images) * math.expm1(-limit))
     yield view.showing(torch.where(chosen, lee_filter(view.images) * fresh, view.images))
 
@@ -204,18 +214,17 @@ def jitter(
     view: View, *, stretch: float = 0.2, degrees: float = 20, shift: float = 0.025, gain: float = 0.5
 ) -> Iterator[View]:
     """A random turn, a shift by a share of the side, and a stretch of each axis and a gain of up to exp(±setting)."""
-    images, draws = view.images, (2 * view.rng.numbers(6) - 1).to(view.images.device)
+    images, draws = view.images, 2 * view.rng.numbers(6) - 1
     cos, sin = (function(draws[:, 0] * math.radians(degrees)) for function in (torch.cos, torch.sin))
     turn = torch.stack([cos, -sin, sin, cos], 1).view(-1, 2, 2) * torch.exp(draws[:, 1:3, None] * stretch)
     offset = draws[:, 3:5, None] * 2 * shift
-    grid = F.affine_grid(torch.cat([turn, offset], 2), list(images.shape), align_corners=False)
+    grid = F.affine_grid(sent(torch.cat([turn, offset], 2), images), list(images.shape), align_corners=False)
 
-    def warp(row: int, boxes: Tensor) -> Tensor:
+    def warp(boxes: Tensor) -> Tensor:
         """The box around the moved corners."""
-        corners = 2 * boxes[:, [0, 1, 2, 1, 0, 3, 2, 3]].view(-1, 4, 2) - 1
-        moved = ((corners - offset[row].T) @ turn[row].inverse().T + 1) / 2
-        return torch.cat([moved.amin(1), moved.amax(1)], 1)
+        back, (low, high) = sent(turn.inverse().mT, boxes), (2 * boxes - 1).chunk(2, 2)
+        centres, reach = ((low + high) / 2 - sent(offset.mT, boxes)) @ back, (high - low) / 2 @ back.abs()
+        return (torch.cat([centres - reach, centres + reach], 2) + 1) / 2
 
-    yield view.showing(
-        F.grid_sample(images, grid, align_corners=False) * per_image(torch.exp(draws[:, 5] * gain)), warp
-    )
+    gains = per_image(sent(torch.exp(draws[:, 5] * gain), images))
+    yield view.showing(F.grid_sample(images, grid, align_corners=False) * gains, warp)

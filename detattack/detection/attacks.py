@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from detattack.core import rules, transforms
+from detattack.core import rules
 from detattack.core.attack import Attack, Capability, noise
 from detattack.core.budgets import unit_length, unit_max
 from detattack.core.corrupting import CORRUPTION_ATTACKS
@@ -12,7 +12,10 @@ from detattack.core.recipes import Recipe, constant, quarter, shrinking
 from detattack.detection import baselines, blinding, native, objectives
 from detattack.detection.job import DetectionJob, ObjectiveFactory
 from detattack.detection.margin import margin
-from detattack.detection.targets import target_label
+from detattack.detection.mislabel import Mislabel, with_assigned_labels
+from detattack.detection.osfd import osfd
+from detattack.detection.transfer import Transfer
+from detattack.detection.untargeted import Untargeted
 
 USUAL_EPS = 8 / 255
 DEFAULT = "untargeted"
@@ -23,7 +26,7 @@ LADDER = {"untargeted": 3, "margin": 2}
 
 _STEPS = ("steps", "step_size")
 _STEPS_AND_TARGETS = (*_STEPS, "ground_truth")
-# Both start with steps longer than the budget. Lowering AP needs large steps to the end, and an exact goal small ones.
+# Both start with steps longer than the budget. A small budget needs large steps to the end, an exact goal small ones.
 _LARGE_STEPS = Recipe(rule=partial(rules.momentum, decay=0.6), schedule=shrinking(1.5, 0.7), rounded=True)
 _SHRINKING_STEPS = Recipe(rule=partial(rules.momentum, decay=0.7), schedule=shrinking(1.3, 0.05), rounded=True)
 _TOG = Recipe(schedule=quarter, random_start=True)
@@ -40,24 +43,21 @@ def _vanishing(job: DetectionJob) -> Perturbed:
     return (blinding.blind if blinding.suits(job) else _descending(objectives.vanishing, native.vanishing))(job)
 
 
-def _relabelling(factory: ObjectiveFactory) -> Callable[[DetectionJob], Perturbed]:
-    """Where each object gets a class of its own, the record says which."""
+def _native_mislabel(job: DetectionJob) -> Perturbed:
+    return with_assigned_labels(job, _descending(native.mislabel)(job))
 
-    def run(job: DetectionJob) -> Perturbed:
-        result = _descending(factory, native.mislabel)(job)
-        if target_label(job.settings.target, job.surrogates[0].detector.names) is None:
-            result.notes["assigned"] = list(zip(*(surrogate.assigned() for surrogate in job.surrogates)))
-        return result
 
-    return run
+def _mislabel(job: DetectionJob) -> Perturbed:
+    return (_native_mislabel if job.settings.loss else Mislabel().run)(job)
 
 
 ATTACKS = {
     "untargeted": Attack(
         summary="lower AP: push real objects down and false ones above them",
-        run=_descending(objectives.untargeted, native.untargeted),
-        recipe=_LARGE_STEPS,
+        run=_descending(Untargeted(), native.untargeted),
+        recipe=Untargeted().recipe,
         reads=(*_STEPS_AND_TARGETS, "loss"),
+        revision=2,
     ),
     "vanishing": Attack(
         summary="remove every detection",
@@ -67,11 +67,12 @@ ATTACKS = {
         goal="vanishing",
     ),
     "mislabel": Attack(
-        summary="keep each box and change its class (--target)",
-        run=_relabelling(objectives.mislabel),
-        recipe=_SHRINKING_STEPS,
+        summary="keep each box and change its class (--target); each image stops when it is done",
+        run=_mislabel,
+        recipe=Mislabel().recipe,
         reads=(*_STEPS_AND_TARGETS, "loss", "target"),
         goal="mislabel",
+        revision=2,
     ),
     "fabrication": Attack(
         summary="fill the image with false detections",
@@ -87,13 +88,18 @@ ATTACKS = {
     ),
     "transfer": Attack(
         summary="untargeted, made to carry over to other detectors (--victim)",
-        run=_descending(objectives.untargeted),
+        run=_descending(Transfer()),
+        recipe=Transfer().recipe,
+        reads=_STEPS_AND_TARGETS,
+        revision=2,
+    ),
+    "osfd": Attack(
+        summary="published transfer attack: distort the backbone's features (reconstruction)",
+        run=osfd,
         recipe=Recipe(
-            rule=rules.momentum,
-            transforms=(partial(transforms.resize_and_pad, chance=1),),
-            schedule=shrinking(1.0, 0.3),
-            steps=20,
+            rule=rules.momentum, schedule=constant(1 / 255), steps=200, random_start=True, start_radius=2 / 255
         ),
+        needs=(Capability.FEATURES,),
         reads=_STEPS_AND_TARGETS,
     ),
     "tog-untargeted": Attack(
@@ -113,7 +119,7 @@ ATTACKS = {
     ),
     "tog-mislabel": Attack(
         summary="published PGD: descend the loss against swapped labels",
-        run=_relabelling(native.mislabel),
+        run=_native_mislabel,
         recipe=_TOG,
         needs=(Capability.LOSSES,),
         reads=(*_STEPS_AND_TARGETS, "loss", "target"),

@@ -164,7 +164,7 @@ def ssa(job: DetectionJob) -> Perturbed:
 
     def factory(surrogate: Surrogate) -> Objective:
         def loss(view: View) -> Tensor:
-            scores = surrogate.heads(view)[0].logits[..., surrogate.wanted].amax(2).sigmoid()
+            scores = surrogate.attacked_classes(surrogate.heads(view)[0].logits).amax(2).sigmoid()
             return (scores * (scores > _SSA_MARGIN * job.settings.conf)).sum(1)
 
         return loss
@@ -192,7 +192,7 @@ def _uea_batch(draw: Callable[[], DetectionJob]) -> TrainingBatch:
         # The lead of the best class over the runner-up, for the proposals that are not yet background.
         total = (logits.topk(2).values @ logits.new_tensor([1, -1]))[logits.argmax(1) < logits.shape[1] - 1].sum()
         weights = surrogate.inputs(view.showing(attention))
-        for weight, features in zip(_UEA_FEATURE_WEIGHTS, surrogate.detector.features(surrogate.inputs(view))):
+        for weight, features in zip(_UEA_FEATURE_WEIGHTS, surrogate.features(view)):
             unrelated = Randomness.seeded(0, [0]).uniform(features[:1].detach())
             total = (
                 total + weight * (F.interpolate(weights, features.shape[2:]) * (features - unrelated)).square().sum()

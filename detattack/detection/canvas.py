@@ -58,6 +58,7 @@ class SampledCanvas(Canvas):
     """Only the rows and columns that a bilinear reduction by two or more reads, for a budget of energy.
 
     The other pixels have no gradient, so the least-norm way to any change of the network's input leaves them alone.
+    That way has a closed form, so a plain search runs at the network's size and is `lifted` once, at its end.
     """
 
     def __init__(self, pictures: Sequence[Picture], size: Size, device: torch.device) -> None:
@@ -77,10 +78,24 @@ class SampledCanvas(Canvas):
 
     def shown(self, images: Tensor) -> Tensor:
         for axis, weights in zip((2, 3), self._weights):
-            if weights.shape[1] > 1:
+            if images.shape[axis] > len(weights):
                 first, second = images.unflatten(axis, (-1, 2)).unbind(axis + 1)
                 images = first.lerp(second, weights[:, 1:] if axis == 2 else weights[:, 1])
         return images
+
+    @property
+    def gains(self) -> Tensor:
+        """(height, width) at the network's size: the norm of the weights with which each pixel reads the originals."""
+        return torch.outer(*(weights.norm(dim=1) for weights in self._weights))
+
+    def lifted(self, change: Tensor) -> Tensor:
+        """The change of least norm on this canvas that makes `change` at the network's size.
+
+        No two reduced pixels read the same original, so each original takes a share in proportion to its weight.
+        """
+        down, across = (weights / weights.square().sum(1, keepdim=True) for weights in self._weights)
+        wide = (change.permute(0, 2, 3, 1)[:, :, :, None] * across[..., None]).flatten(2, 3)
+        return (wide[:, :, None] * down[..., None, None]).flatten(1, 2).permute(0, 3, 1, 2)
 
     def restored(self, images: Tensor) -> list[Picture]:
         restored = [picture.copy() for picture in self._pictures]

@@ -33,10 +33,11 @@ def predict(
         return predictions(model, pictures)
     size = pictures[0].shape[0], pictures[0].shape[1]
     ballots: list[list[Detections]] = [[] for _ in pictures]
+    whole = torch.tensor([0.0, 0.0, 1.0, 1.0], device=model.device).expand(len(pictures), 1, 4)
     for view in defence.views(to_tensor(pictures, model.device), Randomness.for_purpose("defence", seed, names)):
         for row, found in enumerate(predictions(model, to_pictures(view.images))):
             if view.warps:  # where the whole picture went says how to bring the boxes back
-                frame = view.move(row, torch.tensor([[0.0, 0.0, 1.0, 1.0]]))[0].numpy()
+                frame = view.move(whole)[row, 0].cpu().numpy()
                 found = found.moved(shift=-(frame * extent(size))[:2]).moved(1 / sides(frame)).clipped(size)
             ballots[row].append(found)
     return [votes[0] if len(votes) == 1 else _vote(votes) for votes in ballots]

@@ -1,15 +1,16 @@
 """A batch to attack with one detector or an ensemble."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from detattack.core.attack import Job
-from detattack.core.budgets import unit_mean
-from detattack.core.loop import Objective
+from detattack.core.budgets import ReducedL2, unit_mean
+from detattack.core.loop import Objective, Perturbed, Stop
 from detattack.core.transforms import View
+from detattack.detection.canvas import SampledCanvas
 from detattack.detection.surrogate import Surrogate
 from detattack.detection.tiling import over_tiles
 
@@ -19,9 +20,27 @@ ObjectiveFactory = Callable[[Surrogate], Objective]
 
 @dataclass(kw_only=True)
 class DetectionJob(Job):
-    """A `Job` with the detectors whose gradients the attack follows, as `surrogates`."""
+    """A `Job` for detectors.
+
+    Args:
+        surrogates: the detectors whose gradients the attack follows.
+        sampled: the canvas, where it holds the pixels that a reduction reads.
+    """
 
     surrogates: list[Surrogate]
+    sampled: SampledCanvas | None = None
+
+    def descend(
+        self, objective: Objective, *, mask: Tensor | None = None, stop: Stop | None = None, keep_best: bool = False
+    ) -> Perturbed:
+        """As for any job. Where nothing in the search needs the canvas's own pixels, it runs at the network's size."""
+        canvas = self.sampled
+        if canvas is None or mask is not None or stop or self.recipe.transforms or self.recipe.normalise:
+            return super().descend(objective, mask=mask, stop=stop, keep_best=keep_best)
+        clean, start = canvas.shown(self.clean), None if self.start is None else canvas.shown(self.start)
+        reduced = replace(self, clean=clean, start=start, budget=ReducedL2(self.budget.eps, canvas.gains), sampled=None)
+        result = reduced.descend(objective, keep_best=keep_best)
+        return replace(result, images=self.result(canvas.lifted(result.images - clean).add_(self.clean)).images)
 
     def objective(self, factory: ObjectiveFactory) -> Objective:
         """The objective of the whole ensemble.

@@ -4,14 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from detattack.core.boxes import Objects
 from detattack.core.loop import Objective
 from detattack.core.transforms import View
-from detattack.detection.objectives import neighbourhoods
+from detattack.detection.nearby import MATCHING_IOU, Neighbourhoods, nearest, soft_maximum
 from detattack.detection.surrogate import Surrogate
 
 _CANDIDATES = 16
 """For each object."""
-_MATCHING_IOU, _OVERLAP_SHARPNESS = 0.5, 16
+_OVERLAP_SHARPNESS = 16
 _SHARPNESS = 4
 """Of the soft maximum over an object's candidates."""
 _TEMPERATURE = 0.7
@@ -20,12 +21,16 @@ _TEMPERATURE = 0.7
 
 def margin(surrogate: Surrogate) -> Objective:
     """A soft count of the targets that still have a candidate of their class, on their box, above the threshold."""
-    threshold = torch.logit(torch.tensor(surrogate.settings.conf), 1e-3).item()
+    targets = Objects.padded(surrogate.targets)
+
+    def match(overlap: Tensor, logits: Tensor, placed: Objects) -> tuple[Tensor]:
+        return (nearest(overlap, logits, _CANDIDATES),)
 
     def loss(view: View) -> Tensor:
-        near = neighbourhoods(surrogate, surrogate.heads(view)[0], view, surrogate.targets, _CANDIDATES)
-        scores = (near.logits * near.own).sum(2) + F.logsigmoid(_OVERLAP_SHARPNESS * (near.overlap - _MATCHING_IOU))
-        lead = (_SHARPNESS * scores).logsumexp(1) / _SHARPNESS - threshold
-        return lead.new_zeros(len(view.index)).index_add(0, near.rows, torch.sigmoid(lead / _TEMPERATURE))
+        head, placed = surrogate.heads(view)[0], surrogate.place(view, targets)
+        near = Neighbourhoods.gather(head, placed, *surrogate.matched("nearest", match, head, view, placed))
+        scores = near.own_logits + F.logsigmoid(_OVERLAP_SHARPNESS * (near.overlap - MATCHING_IOU))
+        lead = soft_maximum(scores, _SHARPNESS) - surrogate.threshold
+        return (torch.sigmoid(lead / _TEMPERATURE) * placed.present).sum(1)
 
     return loss

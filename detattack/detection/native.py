@@ -48,7 +48,7 @@ def fabrication(surrogate: Surrogate) -> Objective:
     def loss(view: View) -> Tensor:
         parts = []
         for head in surrogate.heads(view):
-            classes = head.logits if head.proposals else head.logits[..., surrogate.wanted]
+            classes = head.logits if head.proposals else surrogate.attacked_classes(head.logits)
             logits = classes.amax(2) if head.objectness is None or surrogate.settings.classes else head.objectness
             parts.append(F.softplus(-logits).mean(1))
         return torch.stack(parts).sum(0)

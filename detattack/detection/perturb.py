@@ -18,7 +18,7 @@ from detattack.core.pixels import Picture, Size
 from detattack.core.transforms import Partners
 from detattack.detection import defended
 from detattack.detection.adapters.base import Detector, Layout, Predictor
-from detattack.detection.canvas import Canvas, choose_canvas
+from detattack.detection.canvas import Canvas, SampledCanvas, choose_canvas
 from detattack.detection.job import DetectionJob
 from detattack.detection.surrogate import Surrogate
 from detattack.detection.targets import attacked_labels, target_label, target_name
@@ -41,6 +41,7 @@ class Batch:
         masks: for each picture, (height, width) and true where pixels may change.
         objects: returns, for the model at a position, what to aim at in each picture. By default it is the model's
             own clean detections.
+        predicted: whether `objects` are those clean detections too, from a store, and may be left uncalled.
         partners: returns, for a canvas of a size, a way to draw other images of the data set.
         start: the same pictures as an attack with a smaller budget left them, for this one to go on from.
     """
@@ -50,6 +51,7 @@ class Batch:
     resized: bool = False
     masks: Sequence[np.ndarray] | None = None
     objects: Callable[[int], Sequence[Detections]] | None = None
+    predicted: bool = False
     partners: Callable[[Size], Partners] | None = None
     start: Sequence[Picture] | None = None
 
@@ -152,6 +154,7 @@ def make_job(plan: Plan, models: Sequence[Predictor], batch: Batch) -> tuple[Det
             settings=plan.settings,
             rng=fields["rng"],
             shown=canvas.shown,
+            sees_itself=(batch.predicted or not batch.objects) and not tiled,
         )
         for position, (model, layout) in enumerate(zip(models, layouts))
         if isinstance(model, Detector)
@@ -159,6 +162,7 @@ def make_job(plan: Plan, models: Sequence[Predictor], batch: Batch) -> tuple[Det
     job = DetectionJob(
         **fields,
         surrogates=surrogates,
+        sampled=canvas if isinstance(canvas, SampledCanvas) else None,
         start=canvas.holding(batch.start) if batch.start else None,
         mask=_mask(plan, models[0], batch, partial(find, 0)) if masked else None,
         partners=batch.partners((canvas.clean.shape[2], canvas.clean.shape[3])) if batch.partners else None,

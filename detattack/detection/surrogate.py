@@ -3,25 +3,27 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from detattack.core.boxes import Detections, Objects, covering, overlaps, sides
+from detattack.core.boxes import Detections, Objects, covering, outlines, overlaps, sides
+from detattack.core.devices import constant
 from detattack.core.pixels import Size
 from detattack.core.randomness import Randomness
 from detattack.core.transforms import View
+from detattack.detection.adapters import nms
 from detattack.detection.adapters.base import Candidates, Detector, Layout, Window
+from detattack.detection.nearby import Comparison, compared
 from detattack.detection.targets import LEAST_LIKELY, attacked_labels, target_label
 from detattack.settings import AttackSettings
-
-T = TypeVar("T")
 
 _SCORE_TIE_BREAK = 0.1
 """Among the candidates on a detection's box, this much of the score tells which one became the detection."""
 _LEAST_VISIBLE = 0.3
 """The share of an object that a tile must show for the object to count there."""
+_SUREST_THRESHOLD = 1e-3
+"""A confidence threshold is kept this far from 0 and 1, so that its logit is finite."""
 
 
 @dataclass(kw_only=True)
@@ -37,6 +39,7 @@ class Surrogate:
         settings: what the user set about the attack.
         rng: a random stream for each image.
         shown: turns images on the canvas into what `layout` resizes.
+        sees_itself: whether `find` gives the detector's plain prediction, which its first pass can stand in for.
     """
 
     detector: Detector
@@ -47,7 +50,8 @@ class Surrogate:
     settings: AttackSettings
     rng: Randomness
     shown: Callable[[Tensor], Tensor] = lambda images: images
-    _matches: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    sees_itself: bool = False
+    _matches: dict[tuple[str, bool], tuple[Tensor, ...]] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def found(self) -> list[Objects]:
@@ -64,6 +68,41 @@ class Surrogate:
         """For each class, whether it is under attack."""
         labels = attacked_labels(self.settings.classes, self.detector.names)
         return torch.tensor([label in labels for label in range(len(self.detector.names))], device=self.detector.device)
+
+    def attacked_classes(self, values: Tensor) -> Tensor:
+        """The last axis of `values`, cut down to the classes under attack."""
+        if not self.settings.classes:
+            return values
+        labels = attacked_labels(self.settings.classes, self.detector.names)
+        return values[..., constant(tuple(sorted(set(labels))), values, torch.long)]
+
+    @cached_property
+    def threshold(self) -> float:
+        """The logit of the confidence threshold."""
+        return torch.logit(torch.tensor(self.settings.conf), _SUREST_THRESHOLD).item()
+
+    def likely_objects(self, head: Candidates, view: View, least: int) -> Objects:
+        """Padded: each image's confident objects of the attacked classes, and then its next best, to make up `least`.
+
+        Args:
+            head: the final head, in the attack's first pass. Where that is on the clean images, its candidates give
+                the objects, which saves a prediction.
+            view: of that pass.
+            least: AP counts detections down to low scores, so the doubtful ones matter too.
+        """
+        found = self._detected(head) if self.sees_itself and view.clean else self.found
+        wanted = (objects[self.wanted[objects.labels]] for objects in found)
+        return Objects.padded([each[: max(least, int((each.scores >= self.settings.conf).sum()))] for each in wanted])
+
+    def _detected(self, head: Candidates) -> list[Objects]:
+        found, most = [], self.detector.settings.get("max_det") or nms.USUAL_MAX_DET
+        for scores, boxes, shapes in zip(head.logits.detach().sigmoid(), head.boxes.detach(), head.shapes.detach()):
+            index, labels = nms.ranked(scores, multi_label=False)
+            kept = nms.survivors(boxes[index], scores[index, labels], labels, nms.USUAL_IOU, most)
+            index, labels = index[kept], labels[kept]
+            points = outlines(shapes[index]) if head.oriented else None
+            found.append(Objects(boxes[index], scores[index, labels], labels, points).mapped(self.layout.to_fractions))
+        return found
 
     def _confident(self, wanted: Tensor) -> list[Objects]:
         return [objects[(objects.scores >= self.settings.conf) & wanted[objects.labels]] for objects in self.found]
@@ -131,26 +170,31 @@ class Surrogate:
         """The detector's candidates for a view: those of its final head, and then of its proposal head if any."""
         return self.detector.candidates(self.inputs(view), self.layout)
 
-    def place(self, view: View, row: int, objects: Objects) -> Objects:
-        """The `objects` of one `row` of a view, where the view shows them, in the network's pixels."""
-        return objects.mapped(lambda boxes: self.layout.to_network(view.move(row, boxes)))
+    def features(self, view: View) -> list[Tensor]:
+        """The feature maps of the detector's backbone for a view."""
+        return self.detector.features(self.inputs(view))
+
+    def place(self, view: View, objects: Objects) -> Objects:
+        """From the whole batch's padded `objects`: those of a view, where it shows them, in the network's pixels."""
+        return view.rows(objects).mapped(lambda boxes: self.layout.to_network(view.move(boxes)))
 
     def placed(self, view: View, objects: Sequence[Objects]) -> list[Objects]:
-        """The same for every row of a view, from the `objects` of the whole batch."""
-        return [self.place(view, row, objects[i]) for row, i in enumerate(view.index)]
+        """The same from a list with each image's `objects`, and as such a list."""
+        padded = self.place(view, Objects.padded(objects))
+        return [padded[row, : len(objects[i])] for row, i in enumerate(view.index)]
 
-    def matched(self, purpose: str, head: Candidates, view: View, match: Callable[[int], T]) -> list[T]:
-        """`match(row)` for each row of the view, without gradients.
+    def matched(
+        self, purpose: str, conclude: Comparison, head: Candidates, view: View, placed: Objects
+    ) -> tuple[Tensor, ...]:
+        """What `conclude` makes of the overlap between the candidates of `head` and the `placed` objects.
 
-        Where neither the head's candidates nor the view's pixels move, the result is kept under `purpose` and reused.
+        Where neither the candidates nor the `view`'s pixels move, the first result is kept under `purpose` and reused.
         """
-        keys = [(purpose, head.proposals, i) for i in view.index]
-        _ = head.shapes  # computed here, where its gradient is still recorded
-        with torch.no_grad():
-            if not head.fixed or view.warps or isinstance(self, Tile):  # memory must not grow with the tiles
-                return [match(row) for row in range(len(keys))]
-            self._matches.update({key: match(row) for row, key in enumerate(keys) if key not in self._matches})
-        return [self._matches[key] for key in keys]
+        if not head.fixed or view.warps or isinstance(self, Tile):  # memory must not grow with the tiles
+            return compared(head, placed, conclude)
+        if (key := (purpose, head.proposals)) not in self._matches:
+            self._matches[key] = compared(head, placed, conclude)
+        return tuple(view.rows(each) for each in self._matches[key])
 
     def covering(self, objects: Sequence[Objects]) -> Tensor:
         """(batch, 1, height, width) on the canvas: the summed scores of the `objects` that cover each pixel."""

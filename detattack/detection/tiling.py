@@ -61,4 +61,4 @@ def _inside(view: View, tile: Tile) -> View:
     """The view for boxes that are fractions of a tile. Its warps move fractions of the whole picture."""
     if not view.warps:
         return view
-    return replace(view, warps=(lambda row, boxes: tile.from_picture(view.move(row, tile.to_picture(boxes))),))
+    return replace(view, warps=(lambda boxes: tile.from_picture(view.move(tile.to_picture(boxes))),))

@@ -68,11 +68,11 @@ def choose_images(settings: HardeningSettings, device: torch.device) -> Images:
     others = [i for i in fresh if i not in in_audit]
     checked = spread(others, _CHECKED * len(in_audit)) if _CHECKED * len(others) >= len(in_audit) else in_audit
     held_out = {val.items[i].digest for i in in_audit}
-    objects = {i: training._labels(0, i) for i, item in enumerate(training.items) if item.digest not in held_out}
+    objects = {i: training.labels(0, i) for i, item in enumerate(training.items) if item.digest not in held_out}
     if not any(map(len, objects.values())):
         but = ", once those of --val are set aside" * (len(objects) < len(training.items))
         raise InputError(f"{settings.data.path}: has no image with an object of the model's classes{but}")
-    if not any(len(val._labels(0, i)) for i in checked):
+    if not any(len(val.labels(0, i)) for i in checked):
         raise InputError(
             f"{settings.val.path}: the {len(checked)} images that would choose the epoch hold no object of the "
             "model's classes; see --class-map and --val-sample"

@@ -126,7 +126,7 @@ class DetectionTask(Task):
     def _batch(self, plan: Plan, surrogates: Sequence[int], batch: Batch) -> perturb.Batch:
         def objects(member: int) -> list[Detections]:
             if plan.settings.ground_truth:
-                return [self._labels(surrogates[member], position) for position in batch.positions]
+                return [self.labels(surrogates[member], position) for position in batch.positions]
             return [Detections.unpacked(table) for table in batch.clean(surrogates[member], plan.defence)]
 
         return perturb.Batch(
@@ -134,11 +134,12 @@ class DetectionTask(Task):
             names=batch.names,
             masks=[self.masks.read(name) for name in batch.names] if self.masks else None,
             objects=objects,
+            predicted=not plan.settings.ground_truth,
             partners=partial(self.partners, batch, np.arange(len(self.items))),
         )
 
-    def _labels(self, model: int, position: int) -> Detections:
-        """One image's labelled objects, in a model's classes."""
+    def labels(self, model: int, position: int) -> Detections:
+        """The labelled objects of the image at `position`, in the classes of the model at `model`."""
         assert self.data.truths is not None
         truth, as_model = self.data.truths[position], np.full(len(self.data.classes), -1)
         for model_labels, data_labels in self.class_groups(model):

@@ -1,43 +1,12 @@
 """What makes a classifier's gradient fast must change no prediction and no decision."""
 
-import copy
-
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from detattack import Classifier
-from detattack.classification.stem import speed_up_stem
 from detattack.core.modules import probe_image
 from tests.conftest import saved_images
-
-
-@given(st.integers(1, 11), st.sampled_from([1, 2, 4]), st.integers(0, 6), st.integers(11, 20), st.integers(11, 20))
-def test_the_stems_gradient_is_torchs(side, stride, padding, height, width):
-    torch.manual_seed(0)
-    plain = nn.Conv2d(1, 5, side, stride, padding, dtype=torch.float64).requires_grad_(False)
-    speed_up_stem(ours := copy.deepcopy(plain))
-    assert type(ours) is not nn.Conv2d
-    images = torch.rand(2, 1, height, width, dtype=torch.float64, requires_grad=True)
-    found, expected = (torch.autograd.grad(conv(images).square().sum(), images)[0] for conv in (ours, plain))
-    assert torch.allclose(found, expected)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"stride": 3},
-        {"stride": (1, 2)},
-        {"dilation": 2},
-        {"padding": "same"},
-        {"padding": 1, "padding_mode": "reflect"},
-    ],
-)
-def test_other_convolutions_keep_their_own_gradient(settings):
-    speed_up_stem(conv := nn.Conv2d(1, 4, 3, **settings))
-    assert type(conv) is nn.Conv2d
 
 
 def test_bfloat16_gives_the_gradient_and_leaves_the_logits(networks):

@@ -83,7 +83,7 @@ def test_boxes_follow_the_pixels(transform):
     for row, image in enumerate(view.images[:, 0]):
         if image.sum() > 7:  # otherwise the spot was cut or turned out of its block
             ys, xs = (image > 0.3).nonzero().T.float() + 0.5
-            centre = view.move(row, box).view(2, 2).mean(0) * torch.tensor([160, 100])
+            centre = view.move(box.expand(len(view.index), 1, 4))[row].view(2, 2).mean(0) * torch.tensor([160, 100])
             errors.append((centre - torch.stack([xs.mean(), ys.mean()])).abs().max())
             moves.append((centre - torch.tensor([100, 40])).abs().max())
     assert len(errors) > 5

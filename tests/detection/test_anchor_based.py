@@ -29,6 +29,7 @@ from tests.detection.yolo_models import (
     ours,
     write_noise,
 )
+from tests.devices.imitation import waits_of_a_step
 
 FORK = Path(__file__).with_name("fork")
 WIDE = list(np.random.default_rng(0).integers(256, size=(2, 96, 160, 3), dtype=np.uint8))
@@ -230,3 +231,8 @@ def test_the_loss_of_an_image_does_not_depend_on_its_batch(forks):
     for part in ("box", "objectness", "class"):
         assert together[part][0].item() == pytest.approx(alone[part].item(), rel=1e-4)
         assert (together[part][1] > 0) == (part == "objectness")
+
+
+@pytest.mark.parametrize("attack", ["untargeted", "tog-untargeted"])
+def test_a_step_never_waits_for_a_gpu(forks, cards, attack):
+    assert waits_of_a_step(cards, forks("stock")[1], WIDE[0], attack=attack, imgsz=160) == []

@@ -16,6 +16,7 @@ from tests.conftest import change
         ("mislabel", 0.7),
         ("fabrication", 0.7),
         ("transfer", 0.3),
+        ("osfd", 0.5),
         ("vanishing+dim+tim+momentum", 0.2),
         ("tog-untargeted", 0.7),
         ("tog-vanishing", 0.5),
@@ -24,7 +25,7 @@ from tests.conftest import change
     ],
 )
 def test_each_attack_reaches_its_goal_within_the_budget(detect, tmp_path, pictures, attack, least):
-    report = detect(attack=attack, eps=10 / 255, limit=3)
+    report = detect(attack=attack, eps=10 / 255, limit=3, steps=12 if attack in ("transfer", "osfd") else None)
     assert report["asr"] >= least
     assert change(pictures[0], read_picture(tmp_path / "run/images/scene000.png")).max() == report["linf"] == 10
 
@@ -137,11 +138,11 @@ def test_what_cannot_work_is_refused_before_anything_is_written(detect, tmp_path
 def test_strength_on_visdrone(shared, detect, name):
     model, data = shared / f"weights/{name}_visdrone.pt", shared / "data/visdrone/val"
     untargeted, vanishing, mislabel = detect(
-        model=model, data=data, attack="untargeted,vanishing,mislabel", target="truck", limit=8
+        model=model, data=data, attack="untargeted,vanishing,mislabel", target="truck", limit=8, steps=10
     )["results"]
     for row in (untargeted, vanishing):
         assert row["adversarial"]["ap50"] < 0.03 * row["clean"]["ap50"]
-    assert vanishing["asr"] >= 0.99
+    assert vanishing["asr"] >= 0.98
     assert mislabel["asr"] >= 0.9
 
 

@@ -215,3 +215,8 @@ def test_evaluate_does_not_take_an_ssd_for_a_classifier(scenes, tmp_path):
 
 def test_its_user_imports_no_other_framework():
     assert not frameworks_imported_by("import detattack.api, detattack.detection.adapters.torchvision.loading")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_a_gpu(cards, kind):
+    assert (Attacker(built(kind), device="1", steps=2)(scene()) != scene()).any()

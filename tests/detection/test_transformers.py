@@ -287,3 +287,8 @@ def test_the_objectness_of_every_decoder_layer_is_that_of_transformers():
     layers = [*training(**inputs, labels=labels).auxiliary_outputs, model(**inputs)]
     wanted = [1 - layer["logits"].softmax(2)[..., -1] for layer in layers]
     assert torch.allclose(torch.cat([*head.earlier, head.objectness]).sigmoid(), torch.cat(wanted), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "attack"), [("detr", "vanishing"), ("detr", "untargeted"), ("rt_detr", "untargeted")])
+def test_on_a_gpu(cards, kind, attack):
+    assert (Attacker(built(kind), device="1", attack=attack, steps=2)(scene()) != scene()).any()

@@ -27,6 +27,7 @@ from tests.detection.yolo_models import (
     tiny,
     write_noise,
 )
+from tests.devices.imitation import waits_of_a_step
 
 # isort: split
 from ultralytics.cfg import get_cfg
@@ -214,3 +215,10 @@ def test_an_ensemble_goes_through_one_nms(models, tmp_path):
     assert_yields(detector, prefixes=["tog-"])
     with pytest.raises(InputError, match="ensemble must"):
         detattack.Attacker(Model(Ensemble().extend([model.model, models("OBB").model])))
+
+
+@pytest.mark.parametrize(("head", "nms_free"), [*((head, False) for head in HEADS), ("Detect", True)])
+def test_on_a_gpu(models, cards, head, nms_free):
+    options = {"head": "one-to-one"} if nms_free else {}
+    waits = waits_of_a_step(cards, models(head, nms_free), NOISE[0], attack="tog-untargeted", **options)
+    assert bool(waits) == (head in ("OBB", "RTDETRDecoder", "WorldDetect"))  # all of them in ultralytics' own code

@@ -103,9 +103,10 @@ def saved(model, folder):
     return {"model": folder / "model.pth", "config": folder / "model.py"}
 
 
-def noise_set(folder):
-    """The COCO file of a data set whose one image is `NOISE`."""
-    Image.fromarray(NOISE).save(folder / "noise.png")
+def noise_set(folder, picture=NOISE):
+    """The COCO file of a data set of one `picture`."""
+    folder.mkdir(exist_ok=True)
+    Image.fromarray(picture).save(folder / "noise.png")
     image = {"id": 1, "file_name": "noise.png", "height": 96, "width": 128}
     (folder / "noise.json").write_text(json.dumps({"images": [image], "annotations": [], "categories": []}))
     return folder / "noise.json"

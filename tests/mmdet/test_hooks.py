@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from importlib import resources
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -380,3 +381,11 @@ def test_validation_during_training_keeps_its_clean_metrics(real):
     runner.train()
     clean, attacked = (runner.message_hub.get_scalar(f"val/{key}coco/bbox_mAP_50").current() for key in ("", "adv/"))
     assert attacked < 0.05 < clean
+
+
+def test_both_hooks_on_a_gpu(toy, attacks, cards):
+    config = toy([LOAD, BOXES, SMALL, PACK], attack_hook(), {"type": "AdversarialTrainingHook", "steps": 1})
+    config.default_hooks.logger = None  # which asks the real driver about its memory
+    with mock.patch("mmengine.runner.runner.get_device", lambda: "cuda:1"):
+        Runner.from_cfg(config).train()
+    assert [change(clean, attacked).max() for clean, attacked, _ in attacks] == [2, 2, 8, 8, 8]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from detattack.core.attack import Capability
 from detattack.core.boxes import Detections, Objects, enclosing, extent
+from detattack.core.devices import constant, exact_float32
 from detattack.core.pixels import Picture, Size
 from detattack.core.randomness import Randomness
 from detattack.errors import InputError
@@ -25,11 +26,11 @@ YOLO_GREY = 114 / 255
 ABSENT = -30.0
 """The logit of a candidate that does not exist, such as one that pads a batch."""
 
-_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 1_000_000, 4_000_000
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 1_000_000, 8_000_000
 """The network input in one batch. On a CPU more is no faster."""
 _PICTURE_PIXELS_PER_INPUT = 40
 """Limits a batch of pictures that are far larger than the network's input."""
-_LONGEST_BATCH = 16
+_LONGEST_BATCH, _LONGEST_GPU_BATCH = 16, 32
 
 
 Window = tuple[slice, slice]
@@ -67,16 +68,16 @@ class Layout:
         margins = self.left, right, self.top, bottom
         if not isinstance(self.fill, tuple):
             return F.pad(images, margins, value=self.fill)
-        colour = images.new_tensor(self.fill)[:, None, None]
+        colour = constant(self.fill, images)[:, None, None]
         return F.pad(images - colour, margins) + colour
 
     def to_network(self, fractions: Tensor) -> Tensor:
         """Corners as fractions of the picture, to pixels of the network's input."""
-        return fractions * fractions.new_tensor(extent(self.size)) + fractions.new_tensor((self.left, self.top) * 2)
+        return fractions * constant(extent(self.size), fractions) + constant((self.left, self.top) * 2, fractions)
 
     def to_fractions(self, boxes: Tensor) -> Tensor:
         """Corners in pixels of the network's input, to fractions of the picture."""
-        return (boxes - boxes.new_tensor((self.left, self.top) * 2)) / boxes.new_tensor(extent(self.size))
+        return (boxes - constant((self.left, self.top) * 2, boxes)) / constant(extent(self.size), boxes)
 
 
 @dataclass
@@ -119,6 +120,13 @@ class Candidates:
     def shapes_of(self, objects: Objects) -> Tensor:
         """The boxes of `objects` in the same form as `shapes`, so that the two can be compared."""
         return objects.oriented if self.oriented else objects.boxes
+
+
+def picked(values: Tensor, index: Tensor) -> Tensor:
+    """From (row, candidate, field) `values`, the fields of the candidates that a (row, ...) `index` names."""
+    starts = torch.arange(len(index), device=index.device).view(-1, *[1] * (index.ndim - 1)) * values.shape[1]
+    # Unlike plain indexing, index_select sums its gradient in a fixed order on a CPU.
+    return values.flatten(0, 1).index_select(0, (starts + index).flatten()).view(*index.shape, values.shape[2])
 
 
 def joint_logit(first: Tensor, second: Tensor) -> Tensor:
@@ -219,13 +227,15 @@ class Detector(Predictor):
             Capability.GRADIENTS: True,
             Capability.LOSSES: type(self).losses is not Detector.losses and bool(self.loss_parts),
             Capability.PROPOSALS: type(self).propose is not Detector.propose,
+            Capability.FEATURES: type(self).features is not Detector.features,
         }
         return frozenset(capability for capability, present in defined.items() if present)
 
     def usual_batch(self, size: Size) -> int:
-        room = _CPU_BATCH_PIXELS if self.device.type == "cpu" else _GPU_BATCH_PIXELS
+        on_cpu = self.device.type == "cpu"
+        room, longest = (_CPU_BATCH_PIXELS, _LONGEST_BATCH) if on_cpu else (_GPU_BATCH_PIXELS, _LONGEST_GPU_BATCH)
         fitting = room // math.prod(self.layout(size).padded), _PICTURE_PIXELS_PER_INPUT * room // math.prod(size)
-        return max(min(*fitting, _LONGEST_BATCH), 1)
+        return max(min(*fitting, longest), 1)
 
     def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
         """Optional: the training loss, for the `tog-` attacks. Each of `loss_parts` has a value for each image alone.
@@ -239,7 +249,7 @@ class Detector(Predictor):
         raise NotImplementedError
 
     def rpn(self, inputs: Tensor, layout: Layout) -> Candidates:
-        """Optional, with the next three, for the two-stage baselines: the proposal head alone."""
+        """Optional, with the next two and `features`, for the two-stage baselines: the proposal head alone."""
         raise NotImplementedError
 
     def propose(self, inputs: Tensor, layout: Layout, count: int, iou: float) -> list[Objects]:
@@ -251,7 +261,7 @@ class Detector(Predictor):
         raise NotImplementedError
 
     def features(self, inputs: Tensor) -> list[Tensor]:
-        """The backbone's feature maps, the finest first."""
+        """Optional, for `osfd` and `transfer`: the feature maps of the backbone's stages, the finest first."""
         raise NotImplementedError
 
 
@@ -262,7 +272,8 @@ def predictions(model: Predictor, pictures: Sequence[Picture]) -> list[Detection
         model: any predictor.
         pictures: pictures of one size.
     """
-    results = [Detections.of(found) for found in model.predict(pictures)]
+    with exact_float32(model.device):
+        results = [Detections.of(found) for found in model.predict(pictures)]
     if len(results) != len(pictures):
         raise InputError(f"the model returned {len(results)} predictions for {len(pictures)} pictures")
     for found in results:

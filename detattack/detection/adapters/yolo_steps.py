@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from detattack.core.boxes import ORIENTED_COLUMNS, Detections, enclosing, extent, overlaps
+from detattack.core.devices import constant
 from detattack.core.pixels import Size
 from detattack.detection.adapters.base import Layout
 
@@ -23,7 +24,7 @@ def letterbox(size: Size, room: Size, stride: int | None) -> Layout:
 def in_picture(shapes: Tensor, scores: Tensor, labels: Tensor, layout: Layout, size: Size) -> Detections:
     """Detections in the pixels of a picture of `size`, from `shapes` in those of the network."""
     if shapes.shape[1] != ORIENTED_COLUMNS:
-        return Detections(layout.to_fractions(shapes).clamp(0, 1) * shapes.new_tensor(extent(size)), scores, labels)
+        return Detections(layout.to_fractions(shapes).clamp(0, 1) * constant(extent(size), shapes), scores, labels)
     centres, sides, angles = shapes.split(2, 1)
     scale = shapes.new_tensor(size[::-1]) / shapes.new_tensor(layout.size[::-1])
     centres = centres - shapes.new_tensor((layout.left, layout.top))

@@ -1,6 +1,7 @@
 """Candidates from the output maps of each of mmdet's dense heads, decoded as its own prediction decodes them."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from torch import Tensor
 
+from detattack.core.devices import constant
 from detattack.core.pixels import Size
 from detattack.detection.adapters.base import Candidates, joint_logit, one_against_rest
 
@@ -16,6 +18,7 @@ Maps = Sequence[Tensor]
 Decoder = Callable[[Any, Sequence[Any], Size], Candidates]
 """From a head, what its forward pass returned, and the size of the network's input."""
 
+_CACHED_GRIDS = 8
 _TINY = 1e-30
 """Keeps the logarithm of a score that has underflowed finite."""
 _NEARLY_CERTAIN = -1e-6
@@ -28,7 +31,13 @@ def _flattened(levels: Maps, channels: int) -> Tensor:
 
 
 def _priors(generator: Any, levels: Maps, **options: Any) -> list[Tensor]:
-    return generator.grid_priors([level.shape[2:] for level in levels], device=levels[0].device, **options)
+    return _grid_priors(generator, tuple(level.shape[2:] for level in levels), levels[0].device, **options)
+
+
+@lru_cache(_CACHED_GRIDS)
+@torch.inference_mode(False)
+def _grid_priors(generator: Any, sizes: tuple[Size, ...], device: torch.device, **options: Any) -> list[Tensor]:
+    return generator.grid_priors(sizes, device=device, **options)
 
 
 def _per_prior(values: Sequence[float], priors: Sequence[Tensor]) -> Tensor:
@@ -62,7 +71,8 @@ def _with_factor(logits: Tensor, locate: Callable[[], Tensor], factors: Tensor) 
 
 
 def _decoded(head: Any, priors: Tensor, offsets: Tensor, *more: Tensor) -> Tensor:
-    return torch.stack([head.bbox_coder.decode(priors, image, *more) for image in offsets])
+    priors, *each = (values.repeat(len(offsets), 1) for values in (priors, *more))
+    return head.bbox_coder.decode(priors, offsets.flatten(0, 1), *each).view(len(offsets), -1, 4)
 
 
 def usual(head: Any, outputs: Sequence[Maps], size: Size) -> Candidates:
@@ -165,9 +175,9 @@ def _centernet(head: Any, outputs: Sequence[Maps], size: Size) -> Candidates:
 
     def locate() -> Tensor:
         rows, columns = heat[0].shape[2:]
-        cells = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).to(heat[0].device)
+        cells = torch.cartesian_prod(*(torch.arange(n, device=heat[0].device) for n in (rows, columns))).flip(1)
         boxes = bbox_cxcywh_to_xyxy(torch.cat([cells + _flattened(shifts, 2), _flattened(sides, 2)], 2))
-        return boxes * boxes.new_tensor((size[1] / columns, size[0] / rows) * 2)
+        return boxes * constant((size[1] / columns, size[0] / rows) * 2, boxes)
 
     return Candidates(_score_logits(heat, head.num_classes), locate)
 

@@ -7,6 +7,8 @@ from typing import Any
 from mmcv.transforms import Normalize
 from torch import Tensor
 
+from detattack.core.devices import constant
+
 
 @dataclass(frozen=True)
 class PipelineScale:
@@ -39,7 +41,10 @@ class PipelineScale:
             outputs: the pipeline's, as (..., channel, height, width).
         """
         outputs = outputs.float()
-        levels = outputs * outputs.new_tensor(self.std)[:, None, None] + outputs.new_tensor(self.mean)[:, None, None]
+        levels = (
+            outputs * constant(tuple(self.std), outputs)[:, None, None]
+            + constant(tuple(self.mean), outputs)[:, None, None]
+        )
         return levels if self.rgb else levels.flip(-3)
 
     def from_levels(self, levels: Tensor) -> Tensor:
@@ -51,4 +56,6 @@ class PipelineScale:
         ordered = levels if self.rgb else levels.flip(-3)
         if self == PipelineScale():
             return ordered
-        return (ordered - ordered.new_tensor(self.mean)[:, None, None]) / ordered.new_tensor(self.std)[:, None, None]
+        return (ordered - constant(tuple(self.mean), ordered)[:, None, None]) / constant(tuple(self.std), ordered)[
+            :, None, None
+        ]

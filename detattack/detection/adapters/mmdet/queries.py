@@ -10,6 +10,7 @@ from mmdet.structures.bbox import bbox2roi, bbox_cxcywh_to_xyxy
 from torch import Tensor
 
 from detattack.core.boxes import extent
+from detattack.core.devices import constant
 from detattack.detection.adapters.base import ABSENT, Candidates, Layout, any_class, one_against_rest
 from detattack.detection.adapters.mmdet import compat
 from detattack.detection.adapters.mmdet.base import MMDetector, defined_by, unsupported
@@ -68,7 +69,7 @@ class TransformerDetector(QueryDetector):
         if cache := getattr(head, "cache_dict", None):  # DDQ keeps only the queries that differ from each other
             distinct = cache["distinct_query_mask"][-1][:: cache["num_heads"], 0]
             logits = logits.masked_fill(~distinct[..., None], ABSENT)
-        boxes = bbox_cxcywh_to_xyxy(layer_boxes[-1]) * logits.new_tensor(extent(samples[0].img_shape))
+        boxes = bbox_cxcywh_to_xyxy(layer_boxes[-1]) * constant(extent(samples[0].img_shape), logits)
         queries = Candidates(logits, lambda: boxes, fixed=False, queries=True)
         if not head.loss_cls.use_sigmoid:
             *queries.earlier, queries.objectness = map(any_class, layer_logits)

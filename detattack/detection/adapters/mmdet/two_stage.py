@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from mmdet.structures.bbox import bbox2roi
 from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torchvision.ops import nms
+from torchvision.ops import batched_nms
 
 from detattack.core.boxes import Objects, extent
-from detattack.detection.adapters.base import ABSENT, Candidates, Layout, one_against_rest
+from detattack.core.devices import constant
+from detattack.detection.adapters.base import ABSENT, Candidates, Layout, one_against_rest, picked
 from detattack.detection.adapters.mmdet import compat, dense_heads, roi_stages
 from detattack.detection.adapters.mmdet.base import MMDetector, defined_by, unsupported
 
@@ -107,16 +109,15 @@ def _box_losses(roi_head: Any, features: tuple[Tensor, ...], proposals: list, sa
 def _proposals(
     head: Candidates, counts: list[int], layout: Layout, per_level: int, most: int, iou: float
 ) -> list[Objects]:
-    """mmdet's selection, without its sort of every anchor and its NMS across levels."""
+    """mmdet's selection, without its sort of every anchor."""
+    logits = head.logits.detach()[..., 0]
+    best = [level.topk(min(per_level, level.shape[1])).indices for level in logits.split(counts, 1)]
+    index = torch.cat([each + start for each, start in zip(best, accumulate(counts, initial=0))], 1)
+    levels = torch.cat([torch.full_like(each[0], level) for level, each in enumerate(best)])
+    boxes = picked(head.boxes.detach(), index).clamp(min=0).minimum(constant(extent(layout.padded), logits))
     found = []
-    limit = head.logits.new_tensor(extent(layout.padded))
-    for logits, boxes in zip(head.logits.detach()[..., 0], head.boxes.detach()):
-        levels = []
-        for level_logits, level_boxes in zip(logits.split(counts), boxes.split(counts)):
-            best, index = level_logits.topk(min(per_level, len(level_logits)))
-            level = Objects(level_boxes[index].clamp(min=0).minimum(limit), best.sigmoid(), torch.zeros_like(index))
-            level = level.with_area()
-            levels.append(level[nms(level.boxes, level.scores, iou)])
-        joined = Objects.joined(levels)
-        found.append(joined[joined.scores.argsort(descending=True, stable=True)[:most]])
+    for corners, scores in zip(boxes, logits.gather(1, index).sigmoid()):
+        proposals = Objects(corners, scores, levels).with_area()
+        kept = proposals[batched_nms(proposals.boxes, proposals.scores, proposals.labels, iou)[:most]]
+        found.append(replace(kept, labels=torch.zeros_like(kept.labels)))
     return found

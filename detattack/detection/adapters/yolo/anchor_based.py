@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import box_convert, complete_box_iou_loss
+from torchvision.ops import box_convert
 
 from detattack.core.boxes import Objects
+from detattack.core.devices import constant
 from detattack.core.modules import watching
 from detattack.core.randomness import Randomness
-from detattack.detection.adapters.base import Candidates, Layout, joint_logit
+from detattack.detection.adapters.base import Candidates, Layout, joint_logit, picked
 from detattack.detection.adapters.yolo.anchor_head import (
     BOX,
     FIRST_CLASS,
@@ -22,6 +23,7 @@ from detattack.detection.adapters.yolo.anchor_head import (
 )
 from detattack.detection.adapters.yolo.base import Decoded, YoloDetector
 from detattack.detection.adapters.yolo.checkpoints import attributes
+from detattack.detection.adapters.yolo.compat import metrics
 from detattack.detection.adapters.yolo.layers import as_in_training
 from detattack.detection.adapters.yolo.predicting import ONE_TO_MANY, chosen_head
 from detattack.detection.adapters.yolo.sources import Source
@@ -43,6 +45,7 @@ _BALANCE_OF_THREE, _BALANCE = (4.0, 1.0, 0.4), (4.0, 1.0, 0.25, 0.06, 0.02)
 """YOLOv5's weights of the objectness loss at each level, the finest first."""
 _FOCAL_ALPHA = 0.25
 """The weight of positives in YOLOv5's focal loss."""
+_OWN_AND_NEIGHBOURS = (0, 0), (1, 0), (0, 1)
 
 
 def find_head(model: nn.Module) -> Any:
@@ -115,50 +118,57 @@ class AnchorDetector(YoloDetector):
     def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
         levels = self._levels(self.fast, self._fed(inputs))
         balance = _BALANCE_OF_THREE if len(levels) == len(_BALANCE_OF_THREE) else _BALANCE + _BALANCE[-1:] * len(levels)
-        total = inputs.new_zeros(len(inputs), 3)
-        for raw, anchors, stride, weight in zip(levels, self._anchors, self.strides, balance):
-            parts = [self._level_loss(image, objects, anchors, stride) for image, objects in zip(raw, targets)]
-            total = total + torch.stack(parts) * total.new_tensor([1, weight, 1])
-        box, objectness, classes = (total * total.new_tensor([self._hyp[key] for key in ("box", "obj", "cls")])).T
-        return {"box": box, "objectness": objectness, "class": classes}
+        objects = Objects.padded(targets)
+        parts = [self._level_losses(*level, objects) for level in zip(levels, self._anchors, self.strides)]
+        box, objectness, classes = (torch.stack(part, 1) for part in zip(*parts))
+        return {
+            "box": self._hyp["box"] * box.sum(1),
+            "objectness": self._hyp["obj"] * (objectness * constant(balance[: len(levels)], objectness)).sum(1),
+            "class": self._hyp["cls"] * classes.sum(1),
+        }
 
-    def _level_loss(self, raw: Tensor, objects: Objects, anchors: Tensor, stride: float) -> Tensor:
-        """Box, objectness and class loss of one image at one level."""
-        _, height, width, _ = raw.shape
-        centres, sizes = (box_convert(objects.boxes, "xyxy", "cxcywh") / stride)[:, None].chunk(2, 2)
-        fits = (sizes / anchors).log().abs().amax(2).exp() < self._hyp["anchor_t"]
+    def _level_losses(self, raw: Tensor, anchors: Tensor, stride: float, objects: Objects) -> tuple[Tensor, ...]:
+        """Each image's box, objectness and class loss at one level. Matches are (image, object, anchor, cell)."""
+        height, width = raw.shape[2:4]
+        boxes = objects.boxes[:, :, None, None] / stride
+        centres, sizes = box_convert(boxes, "xyxy", "cxcywh").chunk(2, -1)
+        fits = (sizes / anchors[:, None]).log().abs().amax(-1).exp() < self._hyp["anchor_t"]
         # An object belongs to its own cell and to the nearer neighbour along each axis.
-        own = centres.floor()
-        toward = (centres - own - 0.5).sign()
-        cells = own + toward * own.new_tensor([[0, 0], [1, 0], [0, 1]])
-        usable = ((cells >= 0) & (cells < own.new_tensor([width, height]))).all(2)
-        usable[:, 1:] &= toward[:, 0] != 0
-        target, anchor, neighbour = (fits[:, :, None] & usable[:, None]).nonzero().T
-        wanted = raw.new_zeros(raw.shape[:3])
-        box_loss = class_loss = raw.new_zeros(())
-        if len(target):
-            cell = cells[target, neighbour]
-            column, row = cell.long().T
-            matched = raw[anchor, row, column]
-            corners = box_convert(cell_boxes(matched, cell, anchors[anchor]), "cxcywh", "xyxy")
-            errors = complete_box_iou_loss(corners, objects.boxes[target] / stride)
-            box_loss = errors.mean()
-            wanted.view(-1).scatter_reduce_(0, (anchor * height + row) * width + column, 1 - errors.detach(), "amax")
-            if self.head_classes > 1:
-                smoothing = self._hyp["label_smoothing"]
-                labels = F.one_hot(objects.labels[target], self.head_classes) * (1 - smoothing) + smoothing / 2
-                class_loss = self._cross_entropy(matched[:, FIRST_CLASS:], labels, self._hyp["cls_pw"])
-        objectness_loss = self._cross_entropy(raw[..., OBJECTNESS], wanted, self._hyp["obj_pw"])
-        return torch.stack([box_loss, objectness_loss, class_loss])
+        own, neighbours = centres.floor(), constant(_OWN_AND_NEIGHBOURS, raw)
+        moves = (centres - own - 0.5).sign() * neighbours
+        cells = own + moves
+        usable = ((cells >= 0) & (cells < constant((width, height), raw)) & (moves.abs() == neighbours)).all(-1)
+        matches = fits & usable & objects.present[..., None, None]
+        column, row = cells.long().unbind(-1)
+        index = ((torch.arange(len(anchors), device=raw.device)[:, None] * height + row) * width + column) * matches
+        matched = picked(raw.flatten(1, 3), index)
+        corners = box_convert(cell_boxes(matched, cells, anchors[:, None]), "cxcywh", "xyxy")
+        errors = 1 - metrics.bbox_iou(corners, boxes, xywh=False, CIoU=True)[..., 0]
+
+        def mean_of_matches(values: Tensor) -> Tensor:
+            return torch.where(matches, values, 0).sum((1, 2, 3)) / matches.sum((1, 2, 3)).clamp(min=1)
+
+        objectness = raw[..., OBJECTNESS].flatten(1)
+        overlap = torch.where(matches, 1 - errors.detach(), 0)
+        wanted = torch.zeros_like(objectness).scatter_reduce_(1, index.flatten(1), overlap.flatten(1), "amax")
+        smoothing, logits = self._hyp["label_smoothing"], matched[..., FIRST_CLASS:]
+        labels = objects.labels[..., None, None, None] == torch.arange(self.head_classes, device=raw.device)
+        labels = (labels * (1 - smoothing) + smoothing / 2).expand_as(logits)
+        return (
+            mean_of_matches(errors),
+            self._cross_entropy(objectness, wanted, self._hyp["obj_pw"]),
+            mean_of_matches(self._cross_entropy(logits, labels, self._hyp["cls_pw"])) * (self.head_classes > 1),
+        )
 
     def _cross_entropy(self, logits: Tensor, wanted: Tensor, positive_weight: float) -> Tensor:
-        weight = logits.new_tensor(positive_weight)
+        """The mean over the last axis."""
+        weight = constant(positive_weight, logits)
         errors = F.binary_cross_entropy_with_logits(logits, wanted, pos_weight=weight, reduction="none")
         if gamma := self._hyp["fl_gamma"]:
             scores = logits.sigmoid()
             balance = 1 - _FOCAL_ALPHA - (1 - 2 * _FOCAL_ALPHA) * wanted
             errors = errors * balance * (wanted + scores - 2 * wanted * scores) ** gamma
-        return errors.mean()
+        return errors.mean(-1)
 
 
 def _refuse_unused_weights(model: nn.Module, probe: Tensor) -> None:

@@ -3,20 +3,22 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import box_convert
 
 from detattack.core.boxes import Objects, extent, outlines
+from detattack.core.devices import constant
 from detattack.core.pixels import Size
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters.base import Candidates, Layout
+from detattack.detection.adapters.yolo.aligned_loss import AlignedLoss
 from detattack.detection.adapters.yolo.base import Decoded, YoloDetector
 from detattack.detection.adapters.yolo.compat import loss, modules, ops, tal
 from detattack.detection.adapters.yolo.layers import without_head
@@ -27,10 +29,11 @@ from detattack.settings import Model
 
 _USUAL_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5, "angle": 1.0}
 """ultralytics' default weights of the loss's parts, for a model that records none."""
-_ONE_TO_ONE_ASSIGNMENT = {"tal_topk": 7, "tal_topk2": 1}
-"""How ultralytics trains the NMS-free head: an object gets the best one of its seven best cells."""
+_CELLS_PER_OBJECT, _ONE_TO_ONE_CELLS = 10, 7
+"""In ultralytics' training. For the NMS-free head, an object then keeps only the best of its cells."""
 _LEAST_ANGLE = -math.pi / 4
 """Before YOLO26, an oriented head squashes its angle into the half turn that starts here."""
+_CACHED_GRIDS = 32
 _STOCK_FORWARDS = [
     (kind.forward, kind.forward_head)
     for kind in attrgetter("Detect", "Segment", "Segment26", "Pose", "Pose26", "OBB", "OBB26")(modules.head)
@@ -57,6 +60,13 @@ class Cells:
     def grids(self) -> list[Tensor]:
         """Small float32 stand-ins for `maps`. ultralytics takes the type of its cell centres from them."""
         return [level[:1, :1].float() for level in self.maps]
+
+
+@lru_cache(_CACHED_GRIDS)
+@torch.inference_mode(False)
+def _grid(sizes: tuple[Size, ...], strides: tuple[float, ...], device: torch.device) -> tuple[Tensor, ...]:
+    """The (cell, 2) centres in cells, and the (cell, 1) strides, of levels with these `sizes`."""
+    return tuple(part.to(device) for part in tal.make_anchors([torch.empty(1, 1, *size) for size in sizes], strides))
 
 
 def by_cell(maps: Sequence[Tensor]) -> Tensor:
@@ -102,14 +112,17 @@ class CellDetector(YoloDetector):
     def _cells(self, network: Any, inputs: Tensor) -> Cells:
         """The raw output of `network` for `inputs` that have been through `_fed`."""
 
+    def _centres(self, cells: Cells) -> tuple[Tensor, ...]:
+        return _grid(tuple(level.shape[2:] for level in cells.maps), tuple(self.strides), cells.logits.device)
+
     def _shapes(self, cells: Cells) -> Tensor:
         """Corners, or oriented boxes, in the network's pixels."""
         distances = cells.distances()
         if self._bins > 1:
             # With the bins outermost, the softmax runs along whole rows and is several times faster.
             shares = distances.transpose(1, 2).unflatten(1, (4, self._bins)).contiguous().softmax(2)
-            distances = (torch.arange(self._bins).to(shares) @ shares).transpose(1, 2)
-        centres, strides = tal.make_anchors(cells.grids, self.strides)
+            distances = (constant(tuple(range(self._bins)), shares) @ shares).transpose(1, 2)
+        centres, strides = self._centres(cells)
         if cells.angles is None:
             return tal.dist2bbox(distances, centres, xywh=False) * strides
         angles = cells.angles()
@@ -119,36 +132,38 @@ class CellDetector(YoloDetector):
         cells = self._cells(self.fast, self._fed(inputs))
         return [Candidates(self._reported(cells.logits), lambda: self._shapes(cells), oriented=self.oriented)]
 
+    def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
+        cells = self._cells(self.fast, self._fed(inputs))
+        if not any(map(len, targets)):  # which needs no boxes
+            classes = self._gains["cls"] * F.softplus(cells.logits).sum((1, 2))
+            return {"box": torch.zeros_like(classes), "class": classes}
+        if self.oriented:
+            return self._oriented_losses(cells, targets, layout.padded)
+        cells, (centres, strides) = replace(cells, distances=cache(cells.distances)), self._centres(cells)
+        count = _CELLS_PER_OBJECT if self.suppresses else _ONE_TO_ONE_CELLS
+        aligned = AlignedLoss(centres * strides, strides, self.strides[:2][-1], count, not self.suppresses)
+        parts = aligned(cells.logits, self._shapes(cells), cells.distances(), Objects.padded(targets), layout.padded)
+        overlap, distances, classes = (self._gains[key] * part for key, part in zip(("box", "dfl", "cls"), parts))
+        return {"box": overlap + distances, "class": classes}
+
     @cached_property
-    def _criterion(self) -> Any:
+    def _oriented_criterion(self) -> Any:
         head = SimpleNamespace(stride=torch.tensor(self.strides), nc=self.head_classes, reg_max=self._bins)
         model = SimpleNamespace(model=[head], args=SimpleNamespace(**self._gains), parameters=self.model.parameters)
-        kind = loss.v8OBBLoss if self.oriented else loss.v8DetectionLoss
-        return kind(model) if self.suppresses else kind(model, **_ONE_TO_ONE_ASSIGNMENT)
+        return loss.v8OBBLoss(model) if self.suppresses else loss.v8OBBLoss(model, _ONE_TO_ONE_CELLS, 1)
 
-    def losses(self, inputs: Tensor, layout: Layout, targets: Sequence[Objects], rng: Randomness) -> dict[str, Tensor]:
-        cells, placed = self._cells(self.fast, self._fed(inputs)), any(map(len, targets))
-        outputs = {"scores": cells.logits.transpose(1, 2)}
-        for name, channels, branch in (("boxes", 4 * self._bins, cells.distances), ("angle", 1, cells.angles)):
-            if branch is not None:  # without objects the loss does not read it
-                shape = len(inputs), channels, cells.logits.shape[1]
-                outputs[name] = branch().transpose(1, 2) if placed else cells.logits.new_zeros(shape)
-        alone = zip(*(output.split(1) for output in outputs.values()))
-        # One image at a time: the criterion divides by a sum over its whole batch.
-        parts = [
-            self._criterion(dict(zip(outputs, image), feats=cells.grids), self._labels(objects, layout.padded))[0]
-            for image, objects in zip(alone, targets)
-        ]
-        overlap, classes, distribution, *angle = torch.stack(parts, 1)
-        return {"box": sum(angle, overlap + distribution), "class": classes}
-
-    def _labels(self, objects: Objects, size: Size) -> dict[str, Tensor]:
-        """One image's objects as ultralytics' data loader gives them, for a network input of `size`."""
-        if self.oriented:  # of the ways to write one oriented box, the loss expects the loader's
-            shapes = ops.xyxyxyxy2xywhr(outlines(objects.oriented)) / objects.boxes.new_tensor((*extent(size), 1))
-        else:
-            shapes = box_convert(objects.boxes, "xyxy", "cxcywh") / objects.boxes.new_tensor(extent(size))
-        return {"batch_idx": shapes.new_zeros(len(objects)), "cls": objects.labels.float(), "bboxes": shapes}
+    def _oriented_losses(self, cells: Cells, targets: Sequence[Objects], size: Size) -> dict[str, Tensor]:
+        """One image at a time, since ultralytics' criterion divides by a sum over its whole batch."""
+        assert cells.angles is not None
+        outputs = {"scores": cells.logits.mT, "boxes": cells.distances().mT, "angle": cells.angles().mT}
+        parts = []
+        for objects, *image in zip(targets, *(output.split(1) for output in outputs.values())):
+            # Of the ways to write one oriented box, the loss expects that of ultralytics' data loader.
+            shapes = ops.xyxyxyxy2xywhr(outlines(objects.oriented)) / constant((*extent(size), 1), objects.boxes)
+            labels = {"batch_idx": shapes.new_zeros(len(objects)), "cls": objects.labels.float(), "bboxes": shapes}
+            parts.append(self._oriented_criterion(dict(zip(outputs, image), feats=cells.grids), labels)[0])
+        overlap, classes, distances, angle = torch.stack(parts, 1)
+        return {"box": overlap + distances + angle, "class": classes}
 
 
 def is_stock(head: nn.Module) -> bool:

@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from detattack.core.attack import Capability
 from detattack.core.boxes import Detections
+from detattack.core.devices import constant
 from detattack.core.modules import probe_image, weights_digest
 from detattack.core.pixels import Picture, Size, resize, to_tensor
 from detattack.core.preparation import prepare
 from detattack.detection.adapters import nms, yolo_steps
 from detattack.detection.adapters.base import ABSENT, Detector, Layout
+from detattack.detection.adapters.yolo.layers import backbone
 from detattack.detection.adapters.yolo.predicting import Predicting
 from detattack.detection.adapters.yolo.sources import Source
 from detattack.errors import InputError
@@ -22,6 +25,8 @@ from detattack.settings import Model
 
 _GREY_WEIGHTS = (0.299, 0.587, 0.114)
 """Of red, green and blue, in OpenCV's conversion, which ultralytics uses for a one-channel model."""
+_STAGES = 3
+"""Of a backbone: the last ones, which feed the neck."""
 _ORIENTED_VAL_SCORE = 0.01
 """`val` keeps oriented boxes only from this score, to save memory."""
 
@@ -63,6 +68,7 @@ class YoloDetector(Detector):
     fast: Any
     suppresses = True
     oriented = False
+    _backbone: Sequence[nn.Module] = ()
 
     def __init__(self, source: Source, settings: Model, classes: int, strides: list[float], *, yolov5: bool) -> None:
         self.names, self.strides = source.names(classes), strides
@@ -74,7 +80,7 @@ class YoloDetector(Detector):
         if self._channels not in (1, 3):
             raise InputError(f"it takes images of {self._channels} channels; only RGB and grey models are supported")
         reported = self.predicting.classes
-        self._hidden = [] if reported is None else [label for label in range(len(self.names)) if label not in reported]
+        self._hidden = () if reported is None else tuple(i for i in range(len(self.names)) if i not in reported)
         if len(self._hidden) == len(self.names):
             raise InputError(f"its `classes` setting, {reported}, leaves none of its {len(self.names)} classes")
 
@@ -83,6 +89,7 @@ class YoloDetector(Detector):
         self.digest = weights_digest(network)
         copies = prepare(network, self._checked, self._probe(), precision)
         self.model, self.fast, self._memory_format = copies.model, copies.fast, copies.memory_format
+        self._backbone = backbone(self.fast)
 
     def _probe(self) -> Tensor:
         """Two oblong images. A layer that merges its batch and channels may break in channels-last only from two."""
@@ -102,7 +109,7 @@ class YoloDetector(Detector):
     def _fed(self, inputs: Tensor) -> Tensor:
         """A batch with the network's channels, and in the memory layout in which the network was checked."""
         if inputs.shape[1] > self._channels:
-            inputs = (inputs * inputs.new_tensor(_GREY_WEIGHTS)[:, None, None]).sum(1, keepdim=True)
+            inputs = (inputs * constant(_GREY_WEIGHTS, inputs)[:, None, None]).sum(1, keepdim=True)
         return inputs if self._memory_format is None else inputs.contiguous(memory_format=self._memory_format)
 
     def _merged(self, values: Tensor) -> Tensor:
@@ -112,10 +119,22 @@ class YoloDetector(Detector):
     def _reported(self, logits: Tensor) -> Tensor:
         """The head's logits as those of `names`, without the classes that the model is set not to report."""
         logits = self._merged(logits)
-        return logits.index_fill(-1, logits.new_tensor(self._hidden).long(), ABSENT) if self._hidden else logits
+        return logits.index_fill(-1, constant(self._hidden, logits, torch.long), ABSENT) if self._hidden else logits
 
     def layout(self, size: Size) -> Layout:
         return self.predicting.letterbox(size)
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        """A model that is not built from a layer list, or only from a few large ones, shows no stages."""
+        return super().capabilities - (set() if len(self._backbone) > _STAGES else {Capability.FEATURES})
+
+    def features(self, inputs: Tensor) -> list[Tensor]:
+        maps, by_size = self._fed(inputs), {}
+        for layer in self._backbone:
+            maps = layer(maps)
+            by_size[maps.shape[2:]] = maps
+        return [stage.float() for stage in list(by_size.values())[-_STAGES:]]
 
     def decode(self, inputs: Tensor) -> Decoded:
         """The model's ordinary output.
@@ -156,7 +175,7 @@ class YoloDetector(Detector):
         index, labels = nms.ranked(scores, multi_label=how.multi_label if self.suppresses else not how.agnostic)
         passed = slice(self._most_ranked(len(scores)))
         index, labels = index[passed], labels[passed]
-        wanted = ~torch.isin(labels, labels.new_tensor(self._hidden))
+        wanted = ~torch.isin(labels, constant(self._hidden, labels))
         if self.oriented and how.like_val:
             wanted &= scores[index, labels] > _ORIENTED_VAL_SCORE
         index, labels = index[wanted], labels[wanted]

@@ -78,7 +78,7 @@ with without_side_effects():
         )
 
     from ultralytics.nn import modules, tasks
-    from ultralytics.utils import downloads, loss, ops, tal
+    from ultralytics.utils import downloads, loss, metrics, ops, tal
     from ultralytics.utils.events import events
 
 events.enabled = False  # where the user imported it first
@@ -105,4 +105,4 @@ def query_loss(classes: int) -> nn.Module:
     return DETRLoss(nc=classes, use_vfl=True)
 
 
-__all__ = ["downloads", "loss", "modules", "ops", "tal", "tasks", "version"]
+__all__ = ["downloads", "loss", "metrics", "modules", "ops", "tal", "tasks", "version"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 from torch import nn
@@ -38,6 +39,14 @@ def without_head(layers: Sequence[Any]) -> Layers:
     collect: Any = nn.Identity()
     collect.f = head.f
     return Layers([*body, collect])
+
+
+def backbone(network: nn.Module) -> list[nn.Module]:
+    """The layers of a `network`'s list that come before its neck. It is empty for a network without such a list."""
+    lists = (module for module in network.modules() if isinstance(module, nn.Sequential) and len(module))
+    layers: Any = next((each for each in lists if hasattr(each[0], "f")), [])
+    chain = list(takewhile(lambda layer: layer.f == -1 and not isinstance(layer, nn.Upsample), layers))
+    return chain[:-1] if chain and type(chain[-1]).__name__ == "Conv" else chain  # YOLOv5's neck begins with one
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from detattack.core.boxes import Detections, Objects, extent
+from detattack.core.devices import constant
 from detattack.core.pixels import Size
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters.base import Candidates, Layout
@@ -66,7 +67,7 @@ class QueryDetector(YoloDetector):
         """Corners in the network's pixels, and logits."""
         boxes, logits = self._stages(network, inputs)
         size = inputs.shape[2], inputs.shape[3]
-        return box_convert(boxes[-1], "cxcywh", "xyxy") * boxes.new_tensor(extent(size)), logits[-1]
+        return box_convert(boxes[-1], "cxcywh", "xyxy") * constant(extent(size), boxes), logits[-1]
 
     def _decoded(self, network: Any, inputs: Tensor) -> Decoded:
         boxes, logits = self._last_stage(network, inputs)
@@ -91,7 +92,7 @@ class QueryDetector(YoloDetector):
         boxes, logits = self._stages(self.fast, self._fed(inputs), every_layer=True)
         box_losses, class_losses = [], []
         for image_boxes, image_logits, objects in zip(boxes.split(1, 1), logits.split(1, 1), targets):
-            fractions = box_convert(objects.boxes, "xyxy", "cxcywh") / boxes.new_tensor(extent(layout.padded))
+            fractions = box_convert(objects.boxes, "xyxy", "cxcywh") / constant(extent(layout.padded), boxes)
             labels = {"cls": objects.labels, "bboxes": fractions, "gt_groups": [len(objects)]}
             parts = self._criterion(image_boxes, image_logits, labels)
             class_losses.append(parts.pop("loss_class") + parts.pop("loss_class_aux"))
