@@ -1,4 +1,4 @@
-"""The peer: ART's PGD on an ultralytics model, at network size, on every core."""
+"""The peer: ART's PGD on an ultralytics model, at network size, on every core or on a GPU."""
 
 import time
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from detattack.analysis.matching import ScoredClass
 from detattack.analysis.precision import Matches
 from detattack.core.boxes import Detections
 from detattack.core.pixels import resize, to_tensor
+from detattack.data.class_names import pair_up
 from detattack.data.detection_sets import load_detection_set
 from detattack.data.images import read_picture
 from detattack.detection.adapters import load_detector
@@ -20,13 +21,19 @@ from detattack.detection.adapters.base import Detector, predictions
 from detattack.detection.adapters.yolo.compat import tasks
 from detattack.settings import Model
 
+CPU = torch.device("cpu")
+BATCHES = {"cpu": (1, 4), "cuda": (8, 32)}
+"""The peer is given whichever is faster."""
+
 
 class Peer:
-    def __init__(self, weights: Path, data: Path) -> None:
+    """ART on the checkpoint `weights` and the labelled `data`, whose images must share one aspect ratio."""
+
+    def __init__(self, weights: Path, data: Path, device: torch.device = CPU) -> None:
         from art.estimators.object_detection import PyTorchYolo
 
         threads = torch.get_num_threads()
-        model = tasks.load_checkpoint(str(weights))[0]
+        model = tasks.load_checkpoint(str(weights), device=device)[0]
         native_loss = model.loss
 
         def loss(batch: dict[str, Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -34,20 +41,22 @@ class Peer:
             return total, list(parts.values())  # ART indexes what ultralytics 8.4 returns as a dict
 
         model.loss = loss
+        self.weights, self.data, self.device = weights, load_detection_set(data), device
+        detector = load_detector(weights, device)
+        assert isinstance(detector, Detector)
+        self.layouts = [detector.layout(item.size) for item in self.data.items]
+        if len({layout.padded for layout in self.layouts}) > 1:
+            raise SystemExit(f"{data}: ART takes inputs of one size, so give images of one aspect ratio")
         self.estimator = PyTorchYolo(
             model,
-            input_shape=(3, 384, 640),
+            input_shape=(3, *self.layouts[0].padded),
             clip_values=(0, 1),
             attack_losses=("loss_total",),
-            device_type="cpu",
+            device_type="cpu" if device == CPU else "gpu",
             is_ultralytics=True,
             model_name="yolov5nu",
         )
         torch.set_num_threads(threads)
-        self.weights, self.data = weights, load_detection_set(data)
-        detector = load_detector(weights, torch.device("cpu"))
-        assert isinstance(detector, Detector)
-        self.layouts = [detector.layout(item.size) for item in self.data.items]
         inputs, self.labels = [], []
         for item, layout in zip(self.data.items, self.layouts):
             picture = read_picture(item.path)
@@ -59,8 +68,8 @@ class Peer:
                 {"boxes": boxes.numpy(), "labels": rows[:, 5].long().numpy(), "scores": rows[:, 4].numpy()}
             )
         self.inputs = torch.cat(inputs).contiguous().numpy()
-        self.batch = 4
-        self.batch = min((1, 4), key=lambda batch: min(self._generate(1 / 255, 2, batch, 4)[1] for _ in range(2)))
+        batches = BATCHES[device.type]
+        self.batch = min(batches, key=lambda n: min(self._generate(1 / 255, 2, n, max(batches))[1] for _ in range(2)))
 
     def _generate(self, eps: float, steps: int, batch: int, count: int | None = None) -> tuple[np.ndarray, float]:
         from art.attacks.evasion import ProjectedGradientDescent
@@ -85,11 +94,11 @@ class Peer:
 
     def score(self, images: np.ndarray, max_det: int = 500) -> dict[str, Any]:
         """At network size, with the attacked padding left in, which favours the peer."""
-        detector = load_detector(Model(self.weights, max_det=max_det), torch.device("cpu"))
+        detector = load_detector(Model(self.weights, max_det=max_det), self.device)
         found = []
         for image, item, layout in zip(images, self.data.items, self.layouts):
             rows = torch.from_numpy(predictions(detector, [np.ascontiguousarray(image)])[0].rows())
             rows[:, :4] = layout.to_fractions(rows[:, :4]).clamp(0, 1) * torch.tensor(item.size[::-1] * 2)
             found.append(Detections.of(rows))
-        classes = [ScoredClass(name, [i], [i]) for i, name in enumerate(self.data.classes)]
+        classes = [ScoredClass(str(pair), *pair) for pair in pair_up(detector.names, self.data.classes, ())]
         return Matches.of(found, self.data.truths or [], classes).figures()

@@ -20,6 +20,8 @@ DETECTORS = {
     "yolov5n": "yolov5n_visdrone.pt",
     "cascade": "cascade-rcnn_visdrone.pth",
 }
+NO_CAP = 30_000
+"""As many detections as NMS is ever given."""
 
 
 def arguments(description: str | None, parts: Sequence[str] = (), **extra: Any) -> argparse.Namespace:

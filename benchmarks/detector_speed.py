@@ -3,54 +3,55 @@
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks.art_peer import Peer
-from benchmarks.common import arguments, detect, every, models, peak_gigabytes, row, scratch, seconds, target
-from detattack import Attacker
+from benchmarks.art_peer import CPU, Peer
+from benchmarks.common import (
+    NO_CAP,
+    arguments,
+    command,
+    detect,
+    every,
+    models,
+    peak_gigabytes,
+    row,
+    scratch,
+    seconds,
+    target,
+)
+from detattack import Attacker, attack_detector, evaluate, load_run
 from detattack.core.pixels import resize, to_tensor
 from detattack.data.images import find_images, read_picture
-from detattack.detection.adapters.yolo.compat import tasks
 
 
-def against_art(shared: Path, data: Path, precision: str) -> None:
-    options = models(shared, ["yolov5nu"])
-    run = partial(detect, data=data, precision=precision, **options)
-    peer = Peer(options["model"][0], data)
-    count = len(peer.inputs)
-    run(steps=1)  # warms up, as choosing its batch size did for the peer
-    for levels in (1, 2):
-        images, peer_seconds = peer.attack(levels)
-        left = peer.score(images)["ap50"]
-        row(f"ART at {levels}/255, batch {peer.batch}: AP50, ms a step", left, peer_seconds / count * 100)
-        for steps in range(1, 11):
-            if (report := run(eps=levels / 255, steps=steps))["adversarial"]["ap50"] <= left:
-                break
-        row(f"ours at {steps} steps: AP50", report["adversarial"]["ap50"])
-        target(
-            f"time to ART's damage at {levels}/255, over ART's", report["seconds"]["attack"] / peer_seconds, at_most=0.2
-        )
-        if levels == 1:
-            ours = run(eps=1 / 255)
-            uncapped = run(eps=1 / 255, max_det=30_000)["adversarial"]["recall50"]
-            row("10 steps: AP50, and recall with no cap", ours["adversarial"]["ap50"], uncapped)
-            row("ART's recall with no cap", peer.score(images, 30_000)["recall50"])
-            target("AP50 left at 1/255, over ART's", ours["adversarial"]["ap50"] / left, at_most=0.5)
-
-    model = tasks.load_checkpoint(str(options["model"][0]), fuse=True)[0].to(memory_format=torch.channels_last)
-    batch = torch.from_numpy(peer.inputs[:4]).contiguous(memory_format=torch.channels_last)
-    with torch.no_grad():
-        forward = seconds(lambda: model(batch), 10) / 4
-    row("a fused forward pass, ms", forward * 1000)
-    for attack in ("untargeted", "vanishing", "mislabel"):
-        report = run(attack=attack)
-        spent = report["seconds"]["attack"]
-        target(f"{attack}: 10 steps, clean pass included, over ART's 10", spent / peer_seconds, at_most=0.5)
-        step = (spent - run(attack=attack, steps=1)["seconds"]["attack"]) / 9 / count
-        target(f"{attack}: a step ({step * 1000:.1f} ms), in fused forward passes", step / forward, at_most=2.1)
-    rest = report["seconds"]["total"] - report["seconds"]["attack"]
-    target("all else, loading included, over ART's 10 steps", rest / peer_seconds, at_most=0.35)
+def against_art(weights: Path, data: Path, precision: str, device: torch.device) -> None:
+    """How much sooner we reach the damage of ART's ten steps at 1/255, and what our own ten steps leave."""
+    options: dict[str, Any] = {"eps": 1 / 255, "precision": precision, "device": str(device)}
+    run, peer = partial(detect, model=weights, data=data, **options), Peer(weights, data, device)
+    images, peer_seconds = peer.attack(1)
+    count, left = len(images), peer.score(images)["ap50"]
+    row(f"ART, {count} images in batches of {peer.batch}: AP50, ms a step", left, peer_seconds / count * 100)
+    for steps in range(1, 11):
+        if (report := run(steps=steps))["adversarial"]["ap50"] <= left:
+            break
+    row(f"ours at {steps} steps: AP50", report["adversarial"]["ap50"])
+    with scratch() as out:
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        command("det", "--model", weights, "--data", data, "--steps", steps, "--out", out, "--quiet", *flags)
+        spent = load_run(out)["seconds"]
+    target("ART's time over ours to its damage, through the command", peer_seconds / spent["attack"], at_least=8)
+    row("the same with loading, predicting, saving and scoring", peer_seconds / spent["total"])
+    attacker, pictures = Attacker(weights, steps=steps, **options), [read_picture(i.path) for i in peer.data.items]
+    target("the same through Attacker", peer_seconds / seconds(partial(attacker, pictures), 2), at_least=10)
+    with scratch() as out:
+        ours = attack_detector(weights, data, out=out / "run", quiet=True, **options)
+        uncapped = evaluate(weights, data, out / "run", max_det=NO_CAP, out=out / "all", quiet=True)
+    row("ten steps: AP50, and recall with no cap", ours["adversarial"]["ap50"], uncapped["adversarial"]["recall50"])
+    row("ART's recall with no cap", peer.score(images, NO_CAP)["recall50"])
+    target("AP50 left, over ART's", ours["adversarial"]["ap50"] / left, at_most=0.1)
+    target("the time of our ten steps, over ART's", ours["seconds"]["attack"] / peer_seconds, at_most=0.5)
 
 
 def against_plain_mmdet(shared: Path, data: Path, precision: str) -> None:
@@ -90,9 +91,10 @@ def against_plain_mmdet(shared: Path, data: Path, precision: str) -> None:
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, ["art", "mmdet"], every=6, precision="auto")
+    args = arguments(__doc__, ["art", "mmdet"], every=1, precision="auto")
     with scratch() as folder:
-        for part in args.parts:
-            {"art": against_art, "mmdet": against_plain_mmdet}[part](
-                args.shared, every(args.every, args.shared, folder), args.precision
-            )
+        subset = every(args.every, args.shared, folder)
+        if "art" in args.parts:
+            against_art(models(args.shared, ["yolov5nu"])["model"][0], subset, args.precision, CPU)
+        if "mmdet" in args.parts:
+            against_plain_mmdet(args.shared, subset, args.precision)

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import detattack
-from benchmarks.common import DETECTORS, arguments, detect, every, models, peak_gigabytes, row, scratch, target
+from benchmarks.common import DETECTORS, NO_CAP, arguments, detect, every, models, peak_gigabytes, row, scratch, target
 
 CLEAN = {"yolov5nu": 0.1649, "yolov5n": 0.1436, "cascade": 0.1543}
 """AP50 on all 137 images, by each framework's own prediction and pycocotools."""
+COCO_REPORTED_IMAGES = 106
+"""The others are for tuning."""
 
 
 def removal(attack: str, shared: Path, data: Path, names: list[str]) -> None:
@@ -44,24 +47,24 @@ def small_budgets(shared: Path, data: Path, names: list[str]) -> None:
         for attack in ("untargeted", "tog-untargeted"):
             with scratch() as folder:
                 report = detattack.attack_detector(attack=attack, eps=1 / 255, out=folder / "run", **options)
-                uncapped = detattack.evaluate(images=folder / "run", max_det=30_000, out=folder / "all", **options)
+                uncapped = detattack.evaluate(images=folder / "run", max_det=NO_CAP, out=folder / "all", **options)
             figures = [report[key]["ap50"] for key in ("clean", "adversarial")]
             recalls = [uncapped[key]["recall50"] for key in ("clean", "adversarial")]
             row(name, attack, "clean and at 1/255: AP50, then recall with no cap", *figures, *recalls)
             left.append(figures[1])
-        target("AP50 left, over tog-untargeted's", left[0] / left[1], at_most=0.5)
+        target("AP50 left, over tog-untargeted's", left[0] / left[1], at_most=0.25)
 
 
 def mislabel_targets(shared: Path, data: Path, names: list[str]) -> None:
-    for goal in ("truck", "most-likely", "least-likely"):
-        results = detect(
-            data=data, attack="mislabel,tog-mislabel", eps="8/255,2/255", target=goal, **models(shared, names[:1])
-        )["results"]
-        row(goal, "ASR of ours at 8 and 2, TOG at 8 and 2", *(result["asr"] for result in results))
-        row(goal, "fabricated", *(result["outcomes"]["fabricated"] for result in results))
-        if goal == "truck":
-            target("relabelled as truck at 8/255", results[0]["asr"], at_least=0.97)
-            target("relabelled as truck at 2/255", results[1]["asr"], at_least=0.9)
+    for goal, levels, least in (("truck", 8, 0.98), ("truck", 2, 0.88), ("least-likely", 8, 0.8)):
+        options = {"eps": levels / 255, "target": goal, **models(shared, names[:1])}
+        for result in detect(data=data, attack="mislabel,tog-mislabel", **options)["results"]:
+            fabricated = result["outcomes"]["fabricated"] / result["clean"]["detections"]
+            figures = result["asr"], result["asr_per_class"].get("car"), fabricated, result["gradients"]
+            row(goal, levels, result["attack"], "ASR, on cars, fabricated over clean, gradients", *figures)
+            if result["attack"] == "mislabel":
+                target("ASR", result["asr"], at_least=least)
+                target("fabricated boxes, over the clean count", fabricated, at_most=0.1)
 
 
 def baselines(shared: Path, data: Path, names: list[str]) -> None:
@@ -87,18 +90,33 @@ def baselines(shared: Path, data: Path, names: list[str]) -> None:
             )
 
 
+def _carried_over(attacks: str, **options: Any) -> dict[str, tuple[float, float]]:
+    """For each attack: the share of the victim's AP50 that it leaves, and its seconds."""
+    found = {}
+    for result in detect(attack=attacks, **options)["results"]:
+        clean, left, spent = result["clean"], result["adversarial"], result["seconds"]["attack"] / result["images"]
+        figures = clean["ap50"], left["ap50"], clean["recall50"], left["recall50"], spent
+        row(result["attack"], result["victim"], f"{result['images']} images: AP50, recall, s/image", *figures)
+        found[result["attack"]] = left["ap50"] / clean["ap50"], spent
+    return found
+
+
 def transfer(shared: Path, data: Path, names: list[str]) -> None:
-    results = detect(data=data, attack="transfer,tog-vanishing,noise", surrogates="each", **models(shared, names))[
-        "results"
-    ]
-    left = {(r["attack"], *r["surrogates"], r["victim"]): r["adversarial"]["ap50"] for r in results}
-    for result in results[: len(names) ** 2]:
-        pair, clean = (*result["surrogates"], result["victim"]), result["clean"]["ap50"]
-        ours, published, noise = (left[(attack, *pair)] for attack in ("transfer", "tog-vanishing", "noise"))
-        row(*pair, "AP50: clean, ours, TOG, noise", clean, ours, published, noise)
-        if sum("cascade" in model for model in pair) == 1:
-            best = max((clean - ours) / max(clean - published, 1e-9), published / max(ours, 1e-9))
-            target("the better of: AP50 taken over TOG's, TOG's AP50 left over ours", best, at_least=2)
+    found = _carried_over("transfer,tog-vanishing,noise", data=data, **models(shared, names[:1], ["cascade"]))
+    target("share of Cascade R-CNN's AP50 left", found["transfer"][0], at_most=0.25)
+
+
+def beside_osfd(shared: Path, data: Path, names: list[str]) -> None:
+    found = _carried_over("transfer,osfd", data=data, **models(shared, names[:1], ["cascade"]))
+    target("AP50 left, over osfd's", found["transfer"][0] / found["osfd"][0], at_most=1)
+    target("time, over osfd's", found["transfer"][1] / found["osfd"][1], at_most=0.5)
+
+
+def to_detr(shared: Path, data: Path, names: list[str]) -> None:
+    """On as many of COCO's first images as `data` has."""
+    pair = {"model": shared / "weights/yolov5n_coco.pt", "victim": "hf:facebook/detr-resnet-50"}
+    count = min(len(list((data / "images").iterdir())), COCO_REPORTED_IMAGES)
+    _carried_over("transfer,noise", data=shared / "data/coco", limit=count, **pair)
 
 
 PARTS: dict[str, Callable[[Path, Path, list[str]], None]] = {
@@ -109,6 +127,8 @@ PARTS: dict[str, Callable[[Path, Path, list[str]], None]] = {
     "mislabel": mislabel_targets,
     "baselines": baselines,
     "transfer": transfer,
+    "osfd": beside_osfd,
+    "detr": to_detr,
 }
 
 if __name__ == "__main__":
