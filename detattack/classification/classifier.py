@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from detattack.core.devices import constant, exact_float32
 from detattack.core.modules import frozen_copy, probe_image, weights_digest
 from detattack.core.pixels import straight_through, whole_levels
 from detattack.core.preparation import prepare
@@ -59,7 +60,7 @@ class Preprocessing:
     def __call__(self, images: Tensor) -> Tensor:
         """The network's input for a batch in [0, 1]."""
         if len(self.mean) == 1 and images.shape[1] == 3:
-            images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+            images = (images * constant(_LUMA, images)[:, None, None]).sum(1, keepdim=True)
         if self.resize:
             images = self._resized(images, self.resize)
         if self.crop:
@@ -71,7 +72,7 @@ class Preprocessing:
             top, left = round((height - self.crop) / 2), round((width - self.crop) / 2)
             images = images[:, :, top : top + self.crop, left : left + self.crop]
         if self.mean:
-            mean, std = (images.new_tensor(values)[:, None, None] for values in (self.mean, self.std))
+            mean, std = (constant(tuple(values), images)[:, None, None] for values in (self.mean, self.std))
             images = (images - mean) / std
         return images
 
@@ -90,7 +91,7 @@ class Preprocessing:
 
     def _padded(self, images: Tensor, side: int) -> Tensor:
         rows, columns = (max(side - length, 0) for length in images.shape[2:])
-        fill = whole_levels(images.new_tensor(self.mean or [0.0]))[:, None, None]
+        fill = whole_levels(constant(tuple(self.mean or [0.0]), images))[:, None, None]
         return F.pad(images - fill, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)) + fill
 
 
@@ -152,7 +153,8 @@ class Classifier:
 
     def __call__(self, images: Tensor) -> Tensor:
         """The logits of a batch in [0, 1], computed in float32."""
-        return self._through(self.network, images)
+        with exact_float32(self.device):
+            return self._through(self.network, images)
 
     def fast_logits(self, images: Tensor) -> Tensor:
         """The same for gradients alone. They may have been computed in bfloat16, so they must decide nothing."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from detattack.core.attack import Job
+from detattack.core.devices import constant
 from detattack.core.transforms import Transform, View, copies
 
 
@@ -41,7 +42,7 @@ class ChipJob(Job):
 
     def pivots(self, owners: list[int]) -> Tensor:
         """The class to leave, or with a target the class to reach."""
-        labels = self.labels[owners]
+        labels = self.labels[constant(tuple(owners), self.labels)]
         return labels if self.target is None else torch.full_like(labels, self.target)
 
     def resistance(self, logits: Tensor, owners: list[int], *, hard: bool = False) -> Tensor:

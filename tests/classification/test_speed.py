@@ -1,10 +1,12 @@
 """What makes a classifier's gradient fast must change no prediction and no decision."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
 
-from detattack import Classifier
+from detattack import Classifier, Preprocessing
 from detattack.core.modules import probe_image
 from tests.conftest import saved_images
 
@@ -45,3 +47,26 @@ def test_the_precision_reaches_the_gradient_and_not_the_predictions(classify, tm
     assert saved_images(tmp_path / "float32/images") != saved_images(tmp_path / "bfloat16/images")
     assert exact["clean"] == reduced["clean"]
     assert exact["asr"] == reduced["asr"] == 1
+
+
+def test_a_step_never_waits_for_a_card(cards, classify, networks, tmp_path):
+    model, counts = Classifier(networks[0], preprocessing=Preprocessing(mean=[0.0], std=[1.0])), []
+    for steps in (3, 5):
+        cards.waits.clear()
+        classify(
+            model=model,
+            attack="pgd,tbaa,transfer,sigma-zero",
+            steps=steps,
+            device="1",
+            limit=2,
+            out=tmp_path / str(steps),
+        )
+        counts.append(Counter(cards.waits))
+    assert not counts[1] - counts[0]
+
+
+def test_logits_are_float32_under_a_callers_autocast(networks):
+    model, images = Classifier(networks[0]), probe_image(1, 32, 32, torch.device("cpu"))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = model(images)
+    assert torch.equal(found, model(images))
