@@ -70,6 +70,7 @@ class Course:
             "model": images.training.names[0],
             **self.attack_options,
             **{name: getattr(settings, name) for name in ("epochs", "lr", "distil")},
+            "imgsz": self.detector.settings.get("imgsz"),
             "batch": self.batch * ranks.count,
             "images": self._examples.images,
         }

@@ -46,6 +46,8 @@ def as_checkpoint(model: Model) -> Iterator[Model]:
     if model.tile:
         raise InputError("harden trains on whole frames, so its model takes no `tile`; audit the result with --tile")
     if isinstance(model.source, str):
+        if not Path(model.source).exists():  # which a loader might take for a name to download
+            raise InputError(f"{model.source}: no such file")
         yield model
         return
     with tempfile.TemporaryDirectory(prefix="detattack-") as folder:

@@ -54,7 +54,8 @@ def _trainer_class(course: Course, stored: Any) -> type:
         train_loader: Any
 
         def get_dataset(self) -> dict[str, Any]:
-            return {"names": dict(enumerate(course.detector.names)), "nc": network.model[-1].nc}
+            count = network.model[-1].nc  # which exceeds the names of some `single_cls` models
+            return {"names": {label: str(label) for label in range(count)}, "nc": count}
 
         def _setup_train(self) -> None:
             self.model, self.device, self.world_size = network, course.device, 1

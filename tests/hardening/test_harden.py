@@ -213,6 +213,7 @@ def test_what_cannot_be_hardened_is_refused_before_anything_is_written(train, sc
         ({"model": tmp_path / "mine/hardened.pt", "out": "mine"}, "never writes into its input"),
         ({"out": "mine"}, "holds files that are not a run"),
         ({"model": tiny(tmp_path, "Segment")}, "Segment head"),
+        ({"model": "yolo11n.pt"}, "no such file$"),
         ({"model": "a.onnx"}, "of the onnx family"),
         ({"model": Model(demo.DETECTOR, tile=64)}, "whole frames"),
         ({"model": [demo.DETECTOR] * 2}, "one --model"),
