@@ -56,7 +56,7 @@ if __name__ == "__main__":
     for part in args.parts:
         original, drone = one_model(args.shared, part), args.shared / "data/visdrone"
         smaller = {"epochs": args.epochs or None, "sample": args.sample or None, "val_sample": args.audited or None}
-        options = original | smaller | {"data": drone / "train", "val": drone / "val", "eps": EPS}
+        options: dict[str, Any] = original | smaller | {"data": drone / "train", "val": drone / "val", "eps": EPS}
         with scratch() as folder:
             started, used = time.perf_counter(), time.process_time()
             report = detattack.harden(**options, out=folder / "out")
