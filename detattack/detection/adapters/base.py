@@ -261,7 +261,7 @@ class Detector(Predictor):
         raise NotImplementedError
 
     def features(self, inputs: Tensor) -> list[Tensor]:
-        """Optional, for `osfd` and `transfer`: the feature maps of the backbone's stages, the finest first."""
+        """Optional, for `osfd` and `uea`: the feature maps of the backbone's stages, the finest first."""
         raise NotImplementedError
 
 
