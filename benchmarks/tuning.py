@@ -3,7 +3,8 @@
 A case is `model[>victim]:levels:steps[:target]`, as in `yolov5n:1:10` or `coco:8:0:least-likely`. Levels below one are
 an RMS, and with 0 steps the attack takes its own number. A trial changes some of today's constants, as in
 `false_weight=0.5,decay=0.8`, and `-` changes none. Lower costs are better. The same trial varies by about a fifth
-between draws of 24 images, so confirm a gain with another `--seed`.
+between draws of 24 images, so confirm a gain with another `--seed`. The VisDrone models have seen these images, and
+the COCO models have not.
 """
 
 import time

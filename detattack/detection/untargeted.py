@@ -27,14 +27,13 @@ _FULL_SWING = 2
 class Untargeted:
     """Each likely object's best score is lowered, where sliding off its box counts as much as losing confidence.
 
-    The scores that belong to no object are raised, the highest first. The constants were chosen on training images by
-    `benchmarks.tuning`.
+    The scores that belong to no object are raised, the highest first. `benchmarks.tuning` tries other constants.
+    Beware that a detector knows its training images: a lower `false_logit` gains there, and loses on unseen ones.
 
     Args:
         objects: at least this many of the best detections are taken for objects.
         candidates: how many stand for each object.
-        score_power: an object's weight grows with this power of its score.
-        rarity_power: it falls with this power of its class's summed scores, since AP is a mean over the classes.
+        rarity_power: an object's weight is its score over this power of its class's, since AP is a mean over classes.
         other_class_discount: in logits. A detection may have the wrong class, so the others are lowered too, but less.
         query_discount: the same for a query, which changes its class far more readily than it lets go of its object.
         safe_iou: a box that overlaps its object by this much is safely a match.
@@ -52,19 +51,18 @@ class Untargeted:
         shrinking: their distance from that length is multiplied by this in each step.
     """
 
-    objects: int = 200
+    objects: int = 100
     candidates: int = 16
-    score_power: float = 1.2
     rarity_power: float = 0.5
-    other_class_discount: float = 5
+    other_class_discount: float = 3
     query_discount: float = 20
-    safe_iou: float = 0.6
-    overlap_sharpness: float = 11
-    outranked_logit: float = -4.5
-    certain_score: float = 0.05
-    false_logit: float = -0.7
+    safe_iou: float = 0.65
+    overlap_sharpness: float = 16
+    outranked_logit: float = -3
+    certain_score: float = 0.1
+    false_logit: float = 1
     false_temperature: float = 0.6
-    false_weight: float = 0.55
+    false_weight: float = 0.36
     first_false_share: float = 0.2
     ramp: float = 0.6
     proposal_weight: float = 0.2
@@ -112,7 +110,7 @@ class _HeadLoss:
         self._objects = objects = self._surrogate.likely_objects(head, view, tuned.objects)
         own = own_class(head, objects).float()
         class_mass = (own @ (objects.scores[:, None] @ own).mT)[..., 0]
-        self._weights = F.normalize(objects.scores**tuned.score_power / (1 + class_mass) ** tuned.rarity_power, p=1)
+        self._weights = F.normalize(objects.scores / (1 + class_mass) ** tuned.rarity_power, p=1)
 
     def _match(self, head: Candidates, overlap: Tensor, logits: Tensor, placed: Objects) -> tuple[Tensor, Tensor]:
         """Each object's nearest candidates, and (row, candidate, class): how surely a detection would be false."""
