@@ -4,11 +4,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import detattack
-from benchmarks.common import DETECTORS, arguments, detect, every, models, peak_gigabytes, row, scratch, target
+from benchmarks.common import DETECTORS, arguments, command, detect, every, models, peak_gigabytes, row, scratch, target
+from detattack.data.images import encode
 from detattack.reports.terminal import summary
 
 STEPS, UNDER, OVER = 30, 0.8, 1.25
+SIDE, DETECTIONS = 64, 500
 
 
 def audited(**options: Any) -> detattack.Report:
@@ -39,6 +43,29 @@ def tight_and_cheap(shared: Path, data: Path, step: int) -> None:
     target(f"the same at {OVER}", over, at_most=0.5)
 
 
+def crowded() -> detattack.Predictor:
+    """A stand-in for a detector that costs no time, and gives as many detections as a real one."""
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, SIDE, (DETECTIONS, 2))
+    rows = np.column_stack([corners, corners + 4, rng.random(DETECTIONS) ** 40, np.zeros(DETECTIONS)])
+    return detattack.wrap_predictor(lambda picture: rows, ["object"])
+
+
+def memory(shared: Path, data: Path, step: int) -> None:
+    """Images are held a batch at a time, so it is their detections that could add up."""
+    peaks = []
+    for count in (40, 400):
+        with scratch() as folder:
+            (images := folder / "images").mkdir()
+            for number in range(count):
+                picture = np.random.default_rng(number).integers(256, size=(SIDE, SIDE, 3), dtype=np.uint8)
+                (images / f"{number}.png").write_bytes(encode(picture))
+            words = "--model", "benchmarks.audit:crowded", "--data", images, "--out", folder / "run", "--quiet"
+            peaks.append(command("audit", *words)[1])
+            row(f"{count} images: peak memory, GB", peaks[-1])
+    target("memory at ten times the images, over the usual", peaks[1] / peaks[0], at_most=1.1)
+
+
 def visdrone(shared: Path, data: Path, step: int) -> None:
     print(summary(audited(data=data, **models(shared, list(DETECTORS)))))
 
@@ -50,7 +77,7 @@ def coco(shared: Path, data: Path, step: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"tight": tight_and_cheap, "visdrone": visdrone, "coco": coco}
+    parts = {"tight": tight_and_cheap, "memory": memory, "visdrone": visdrone, "coco": coco}
     args = arguments(__doc__, list(parts), every=6)
     with scratch() as folder:
         for part in args.parts:

@@ -1,4 +1,4 @@
-# Cascade R-CNN R50-FPN for VisDrone2019-DET. Make the two JSON files with tools/visdrone_to_coco.py.
+# Cascade R-CNN R50-FPN for VisDrone2019-DET. Make the two JSON files with `detattack visdrone-to-coco`.
 _base_ = "mmdet::cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py"
 
 data_root = "data/visdrone/"

@@ -182,6 +182,10 @@ def taken_note(split: str) -> str:
     return f"The data's own {split} split was taken; --split chooses another."
 
 
+class NoSuchSplit(InputError):
+    """The data does not state the split that was asked for."""
+
+
 def not_stated(split: str, stated: Iterable[str], where: Path) -> InputError:
     """The error for a split that the data does not have.
 
@@ -191,4 +195,4 @@ def not_stated(split: str, stated: Iterable[str], where: Path) -> InputError:
         where: the data.
     """
     choices = some(sorted(set(stated)), 10)
-    return InputError(f"{where}: has no split {split!r}; " + (f"it states {choices}" if choices else "it states none"))
+    return NoSuchSplit(f"{where}: has no split {split!r}; " + (f"it states {choices}" if choices else "it states none"))

@@ -9,6 +9,7 @@ import torch
 
 from detattack.core.boxes import Detections
 from detattack.data.selection import spread
+from detattack.data.splits import NoSuchSplit
 from detattack.detection.adapters.base import Detector
 from detattack.errors import InputError, some
 from detattack.runs.detection_task import DetectionTask
@@ -93,8 +94,8 @@ def _training_task(settings: HardeningSettings, device: torch.device) -> Detecti
 
     try:
         return on(replace(settings.data, split=settings.data.split or "train"))
-    except InputError as error:
-        if settings.data.split or "has no split" not in str(error):
+    except NoSuchSplit:
+        if settings.data.split:
             raise
     return on(settings.data)
 
