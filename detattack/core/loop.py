@@ -125,11 +125,12 @@ def descend(
     state = State(x, 0.0, gradient, budget, rng)
     directions = recipe.rule(state)
     rounded = recipe.rounded and isinstance(budget, Linf)  # L2 rounding is too slow for each step
+    schedule = recipe.schedule if isinstance(budget, Linf) else recipe.l2_schedule or recipe.schedule
     steps = recipe.steps if budget.eps > 0 else 0
     best, lowest = x, torch.full_like(losses, torch.inf)
     for step in range(steps):
         state.x = budget.rounded(x, clean) if rounded and x is not clean else x
-        state.alpha = recipe.schedule(step + (start is not None), steps + (start is not None), budget.eps)
+        state.alpha = schedule(step + (start is not None), steps + (start is not None), budget.eps)
         move = (recipe.normalise or budget.steepest)(next(directions))
         if step == 0:
             has_gradient = (move.amax((1, 2, 3)) > 0) | (move.amin((1, 2, 3)) < 0)

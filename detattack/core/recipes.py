@@ -49,6 +49,7 @@ class Recipe:
         transforms: the gradient is averaged over their copies of the image.
         smoothing: is applied to each gradient before the rule sees it.
         schedule: gives each step's length.
+        l2_schedule: takes its place under an L2 or RMS budget, where that needs another.
         steps: their number.
         random_start: start anywhere within the budget, and not at the clean image.
         start_radius: keeps that start this close to the clean image.
@@ -60,6 +61,7 @@ class Recipe:
     transforms: tuple[Transform, ...] = ()
     smoothing: Callable[[Tensor], Tensor] | None = None
     schedule: Schedule = even
+    l2_schedule: Schedule | None = None
     steps: int = 10
     random_start: bool = False
     start_radius: float = math.inf
@@ -86,8 +88,8 @@ class Recipe:
 
     def overridden(self, steps: int | None, step_size: float | None) -> "Recipe":
         """This recipe with the user's settings, where there are any."""
-        schedule = self.schedule if step_size is None else constant(step_size)
-        return replace(self, steps=self.steps if steps is None else steps, schedule=schedule)
+        recipe = self if step_size is None else replace(self, schedule=constant(step_size), l2_schedule=None)
+        return recipe if steps is None else replace(recipe, steps=steps)
 
 
 def _rule(rule: Rule) -> Callable[[Recipe], Recipe]:

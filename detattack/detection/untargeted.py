@@ -10,7 +10,7 @@ from torch import Tensor
 from detattack.core import rules
 from detattack.core.boxes import Objects
 from detattack.core.loop import Objective
-from detattack.core.recipes import Recipe
+from detattack.core.recipes import Recipe, shrinking
 from detattack.core.transforms import View
 from detattack.detection.adapters.base import Candidates
 from detattack.detection.nearby import TOUCHING_IOU, Neighbourhoods, nearest, own_class
@@ -21,6 +21,8 @@ _HOLDING_WEIGHT = 0.01
 """Of the classes that are not under attack."""
 _FULL_SWING = 2
 """In budgets: a step that can take a pixel from one edge of the budget to the other."""
+_FIRST_L2_STEP = 1.5
+"""In budgets. A ball has no such edges, and a full swing there loses what the earlier steps found."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,9 @@ class Untargeted:
 
     @property
     def recipe(self) -> Recipe:
-        """Momentum, with steps that stay large: every pixel should end at an edge of the budget."""
-        return Recipe(rule=partial(rules.momentum, decay=self.decay), schedule=self._step_length, rounded=True)
+        """Momentum, with steps that stay large: under L∞ every pixel should end at an edge of the budget."""
+        rule, gentler = partial(rules.momentum, decay=self.decay), shrinking(_FIRST_L2_STEP, self.last_step)
+        return Recipe(rule=rule, schedule=self._step_length, l2_schedule=gentler, rounded=True)
 
     def _step_length(self, step: int, steps: int, eps: float) -> float:
         return eps * (self.last_step + (_FULL_SWING - self.last_step) * self.shrinking ** max(step - 1, 0))
