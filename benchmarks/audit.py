@@ -60,7 +60,7 @@ def memory(shared: Path, data: Path, step: int) -> None:
             for number in range(count):
                 picture = np.random.default_rng(number).integers(256, size=(SIDE, SIDE, 3), dtype=np.uint8)
                 (images / f"{number}.png").write_bytes(encode(picture))
-            words = "--model", "benchmarks.audit:crowded", "--data", images, "--out", folder / "run", "--quiet"
+            words = "--model", f"{__file__}:crowded", "--data", images, "--out", folder / "run", "--quiet"
             peaks.append(command("audit", *words)[1])
             row(f"{count} images: peak memory, GB", peaks[-1])
     target("memory at ten times the images, over the usual", peaks[1] / peaks[0], at_most=1.1)

@@ -44,7 +44,6 @@ class Condition:
         keeps_changes: whether its perturbations are stored for a while, so that its images can still be made.
         victims: the positions of the models that it is scored on. None means all of the run's victims.
         starts_from: the leaf whose images its attack goes on from.
-        continued: whether another leaf may start from this one.
         part: of an audit, the part that it belongs to.
     """
 
@@ -63,7 +62,6 @@ class Condition:
     keeps_changes: bool = False
     victims: tuple[int, ...] | None = None
     starts_from: "Condition | None" = None
-    continued: bool = False
     part: str | None = None
 
     def leaves(self) -> Iterator["Condition"]:

@@ -110,9 +110,7 @@ class AuditPlanner:
                 plan = self._plan(name, base.budget, known, norm="rms", steps=self.task.ladder.get(name))
                 start = None if name == CONTROL else below.get((name, known))
                 leaf = replace(base, name=name, plan=plan, folder=base.folder / name, starts_from=start)
-                members[name] = below[name, known] = replace(
-                    leaf, keeps_images=False, keeps_changes=True, continued=True
-                )
+                members[name] = below[name, known] = replace(leaf, keeps_images=False, keeps_changes=True)
             return replace(base, members=members)
 
         conditions = []
@@ -125,18 +123,11 @@ class AuditPlanner:
         return conditions
 
     def _linf_rows(self, model: int, defence: Defence | None, place: PurePosixPath) -> list[Condition]:
-        """The first row takes the attack's usual steps. Each later one goes on from the last, with half as many."""
-        below: dict[Defence | None, Condition] = {}
+        """Each row starts afresh, so that it is what a run with the same budget gives."""
 
         def leaf(base: Condition, known: Defence | None) -> Condition:
             assert base.budget is not None
-            plan = self._plan(base.name, base.budget, known)
-            if base.name == CONTROL:
-                return replace(base, plan=plan)
-            if known in below:
-                plan = self._plan(base.name, base.budget, known, steps=plan.recipe.steps // 2)
-            below[known] = replace(base, plan=plan, starts_from=below.get(known), continued=True)
-            return below[known]
+            return replace(base, plan=self._plan(base.name, base.budget, known))
 
         conditions = []
         for name in dict.fromkeys([self._attacks[model][0], CONTROL]):

@@ -58,7 +58,7 @@ class Batch:
         assert leaf.plan is not None
         start = self._reached.pop(leaf.starts_from) if leaf.starts_from else None
         pictures, records = self.task.attack(leaf.plan, leaf.surrogates, self, fitted, start)
-        if leaf.continued:
+        if leaf.keeps_changes:
             self._reached[leaf] = pictures
         return pictures, records
 

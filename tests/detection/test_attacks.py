@@ -138,12 +138,13 @@ def test_what_cannot_work_is_refused_before_anything_is_written(detect, tmp_path
 def test_strength_on_visdrone(shared, detect, name):
     model, data = shared / f"weights/{name}_visdrone.pt", shared / "data/visdrone/val"
     untargeted, vanishing, mislabel = detect(
-        model=model, data=data, attack="untargeted,vanishing,mislabel", target="truck", limit=8, steps=10
+        model=model, data=data, attack="untargeted,vanishing,mislabel", target="truck", limit=8
     )["results"]
     for row in (untargeted, vanishing):
         assert row["adversarial"]["ap50"] < 0.03 * row["clean"]["ap50"]
     assert vanishing["asr"] >= 0.98
-    assert mislabel["asr"] >= 0.9
+    assert mislabel["asr"] >= 0.95
+    assert mislabel["outcomes"]["fabricated"] < 0.1 * mislabel["clean"]["detections"]
 
 
 def test_a_coco_model_on_visdrone_lists_what_it_cannot_score(shared, detect):

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from detattack.analysis.precision import Matches
 from detattack.classification.attacks import ATTACKS
 from detattack.cli import main
 from detattack.core.attack import Attack
+from detattack.core.budgets import Linf
 from detattack.core.own_defences import load_defence
 from detattack.core.pixels import resize, to_tensor
 from detattack.core.randomness import Randomness
@@ -236,3 +238,15 @@ def test_each_rung_goes_on_from_the_one_below_and_a_smaller_budgets_damage_stays
     (model,) = audit()["audit"]["models"]
     assert starts[-11:-4] == [False] + [True] * 6
     assert [rung["accuracy"] for rung in model["curve"][-3:]] == [3 / 12] * 3  # margins of 11.5, 12.5 and 13.5
+
+
+def test_a_larger_linf_budget_never_shows_a_safer_model(audit, monkeypatch):
+    plain = ATTACKS["margin-pgd"]
+
+    def fails_at_8(job):
+        return job.result(job.clean) if job.budget == Linf(8 / 255) else plain.run(job)
+
+    monkeypatch.setitem(ATTACKS, "margin-pgd", replace(plain, run=fails_at_8))
+    report = audit()
+    assert [row["accuracy"] for row in report["audit"]["models"][0]["linf"]] == [1, 1, 10 / 12, 10 / 12]
+    assert any("Twice the budget does less damage" in warning for warning in report["warnings"])
