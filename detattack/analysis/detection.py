@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from detattack.analysis.intervals import Bootstrap
-from detattack.analysis.matching import MATCHING_IOU, ScoredClass, overlap_with
+from detattack.analysis.matching import ScoredClass, overlap_with
 from detattack.analysis.outcomes import Tally, resampled_rates
 from detattack.analysis.precision import Matches, left_out
 from detattack.analysis.scorer import ObjectTable, Scored, Scorer, Success, count_by_size
-from detattack.core.boxes import Detections, areas, as_xywh
+from detattack.core.boxes import MATCHING_IOU, Detections, areas, as_xywh
 from detattack.data import coco
 from detattack.data.annotations import DetectionSet, Truth
 from detattack.data.class_names import Group, position

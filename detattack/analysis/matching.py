@@ -12,14 +12,12 @@ import torch.nn.functional as F
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detattack.core.boxes import Detections, areas, iou
+from detattack.core.boxes import MATCHING_IOU, Detections, areas, iou
 from detattack.data.annotations import Truth
 
-MATCHING_IOU = 0.5
-"""AP50's threshold, and the lowest of AP's ten."""
 _RECALL_POINTS = np.linspace(0, 1, 101)
-_CHUNK = 2**21
-"""Of hits times resamples, in memory at a time."""
+_CHUNK = 2**18
+"""Of hits times resamples, in memory at a time. A dozen such arrays fit in a processor's cache."""
 
 
 @dataclass(frozen=True)

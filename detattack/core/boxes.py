@@ -24,6 +24,8 @@ from detattack.errors import InputError
 ROW_COLUMNS = 6
 """A row of a detection is x1, y1, x2, y2, score and class."""
 ORIENTED_COLUMNS = 5
+MATCHING_IOU = 0.5
+"""From this overlap, AP50 and the success rates take two boxes for one object."""
 
 _CORNER_SIGNS = ((-1.0, -1.0), (1.0, -1.0), (1.0, 1.0), (-1.0, 1.0))
 

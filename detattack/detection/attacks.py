@@ -26,8 +26,7 @@ LADDER = {"untargeted": 3, "margin": 2}
 
 _STEPS = ("steps", "step_size")
 _STEPS_AND_TARGETS = (*_STEPS, "ground_truth")
-# Both start with steps longer than the budget. A small budget needs large steps to the end, an exact goal small ones.
-_LARGE_STEPS = Recipe(rule=partial(rules.momentum, decay=0.6), schedule=shrinking(1.5, 0.7), rounded=True)
+# An exact goal needs small steps at the end, where `untargeted` keeps large ones to spend a small budget.
 _SHRINKING_STEPS = Recipe(rule=partial(rules.momentum, decay=0.7), schedule=shrinking(1.3, 0.05), rounded=True)
 _TOG = Recipe(schedule=quarter, random_start=True)
 
@@ -83,8 +82,9 @@ ATTACKS = {
     "margin": Attack(
         summary="lose as many objects as a small budget can, the nearest to the threshold first",
         run=_descending(margin),
-        recipe=_LARGE_STEPS,
+        recipe=Untargeted().recipe,
         reads=_STEPS_AND_TARGETS,
+        revision=2,
     ),
     "transfer": Attack(
         summary="untargeted, made to carry over to other detectors (--victim)",

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detattack.core.boxes import Objects, overlaps
+from detattack.core.boxes import MATCHING_IOU, Objects, overlaps
 from detattack.detection.adapters.base import ABSENT, Candidates, picked
-from detattack.detection.nearby import MATCHING_IOU, Neighbourhoods, compared, soft_maximum
+from detattack.detection.nearby import Neighbourhoods, compared, soft_maximum
 
 _EDGE_SHARPNESS = 20
 """How quickly a cost sets in, where an IoU passes its limit."""

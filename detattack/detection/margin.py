@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from detattack.core.boxes import Objects
+from detattack.core.boxes import MATCHING_IOU, Objects
 from detattack.core.loop import Objective
 from detattack.core.transforms import View
-from detattack.detection.nearby import MATCHING_IOU, Neighbourhoods, nearest, soft_maximum
+from detattack.detection.nearby import Neighbourhoods, nearest, soft_maximum
 from detattack.detection.surrogate import Surrogate
 
 _CANDIDATES = 16

@@ -11,8 +11,6 @@ from detattack.detection.adapters.base import Candidates, picked
 
 TOUCHING_IOU = 0.3
 """A candidate that overlaps an object by more than this could become its detection within a few steps."""
-MATCHING_IOU = 0.5
-"""From this overlap, AP50 and the success rates take two boxes for one object."""
 
 _SCORE_WEIGHT = 0.3
 """How much a touching candidate's score counts beside its IoU, in choosing those that stand for an object."""

@@ -35,14 +35,14 @@ def over_heads(surrogate: Surrogate, head_loss: Callable[[Candidates, View], Ten
     An attack on some classes leaves out the classless proposals, and holds the detections of the other classes with
     the weight `holding`.
     """
+    if not surrogate.settings.classes:
+        return lambda view: torch.stack([head_loss(head, view) for head in surrogate.heads(view)]).sum(0)
     bystanders = Objects.padded(surrogate.bystanders)
 
     def loss(view: View) -> Tensor:
-        heads = surrogate.heads(view)
-        if not surrogate.settings.classes:
-            return torch.stack([head_loss(head, view) for head in heads]).sum(0)
-        held = Holding()(heads[0], surrogate.place(view, bystanders), surrogate.threshold)
-        return head_loss(heads[0], view) + holding * held.margins
+        final = surrogate.heads(view)[0]
+        held = Holding()(final, surrogate.place(view, bystanders), surrogate.threshold)
+        return head_loss(final, view) + holding * held.margins
 
     return loss
 

@@ -64,17 +64,18 @@ class Surrogate:
         return [Tile(self, window) for window in self.detector.tiles(self.size)]
 
     @cached_property
+    def _attacked_labels(self) -> tuple[int, ...]:
+        return tuple(sorted(set(attacked_labels(self.settings.classes, self.detector.names))))
+
+    @cached_property
     def wanted(self) -> Tensor:
         """For each class, whether it is under attack."""
-        labels = attacked_labels(self.settings.classes, self.detector.names)
-        return torch.tensor([label in labels for label in range(len(self.detector.names))], device=self.detector.device)
+        labels = range(len(self.detector.names))
+        return torch.tensor([label in self._attacked_labels for label in labels], device=self.detector.device)
 
     def attacked_classes(self, values: Tensor) -> Tensor:
         """The last axis of `values`, cut down to the classes under attack."""
-        if not self.settings.classes:
-            return values
-        labels = attacked_labels(self.settings.classes, self.detector.names)
-        return values[..., constant(tuple(sorted(set(labels))), values, torch.long)]
+        return values[..., constant(self._attacked_labels, values, torch.long)] if self.settings.classes else values
 
     @cached_property
     def threshold(self) -> float:

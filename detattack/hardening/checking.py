@@ -1,14 +1,9 @@
 """Scoring a checkpoint after each epoch, clean and attacked."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from detattack.analysis.detection import DetectionScorer
 from detattack.core.attack import Plan
-from detattack.core.pixels import same_size_batches
-from detattack.detection import perturb
-from detattack.detection.adapters import load_detector
-from detattack.detection.adapters.base import predictions
 from detattack.detection.attacks import ATTACKS, DEFAULT, USUAL_EPS
 from detattack.hardening.images import Images
 from detattack.settings import AttackSettings, HardeningSettings, Scoring
@@ -29,7 +24,7 @@ class Check:
     """
 
     def __init__(self, settings: HardeningSettings, images: Images) -> None:
-        self._model, self._val, self._positions = settings.model, images.val, images.checked
+        self._val, self._positions = images.val, images.checked
         attack, own = ATTACKS[DEFAULT], AttackSettings(steps=(settings.steps or 0) + _STEPS, seed=settings.seed)
         self._plan = Plan(DEFAULT, attack, attack.budget("linf", settings.eps, USUAL_EPS), own)
         self._scorer = DetectionScorer(
@@ -43,21 +38,11 @@ class Check:
         Args:
             checkpoint: the original's, or one in its layout.
         """
-        detector, items = load_detector(replace(self._model, source=str(checkpoint)), self._val.device), self._val.items
-        order, clean, attacked = [], [], []
-        for rows in same_size_batches([items[i].size for i in self._positions], detector.usual_batch):
-            positions = [self._positions[row] for row in rows]
-            pictures = [self._val.picture(i) for i in positions]
-            found = predictions(detector, pictures)
-            batch = perturb.Batch(
-                pictures=pictures,
-                names=[items[i].name for i in positions],
-                objects=lambda member, found=found: found,  # type: ignore[misc]
-            )
-            order += positions
-            clean += [each.packed() for each in found]
-            attacked += [
-                each.packed() for each in predictions(detector, perturb.perturb(self._plan, [detector], batch)[0])
-            ]
+        task, order, clean, attacked = self._val.with_weights(checkpoint), [], [], []
+        for rows in task.batches(self._positions):
+            batch = task.batch([self._positions[row] for row in rows])
+            order += batch.positions
+            clean += batch.clean(0, None)
+            attacked += batch.predict(0, task.attack(self._plan, [0], batch, {}, None)[0], None)
         sides = {"clean_ap50": clean, "attacked_ap50": attacked}
         return {name: self._scorer.figure(order, side, clean) or 0.0 for name, side in sides.items()}

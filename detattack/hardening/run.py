@@ -50,7 +50,8 @@ def harden(settings: HardeningSettings, device: torch.device, ranks: Ranks, audi
         family, about = families.family_of(model, images.detector), _identity(settings, images)
         perturb.check(Hardening(1.0, attack_options(settings)).plan, images.detector, images.training.names[0])
         folder = RunFolder(settings.out or next(default_roots("harden", about)), about, ranks.rank)
-        folder.refuse_overlap(_inputs(settings, images))
+        named = model.source, model.config, settings.data.path, settings.val.path
+        folder.refuse_overlap(named, {item.path for item in (*images.training.items, *images.val.items)})
         with folder.claimed():
             course, hardened = (
                 Course(settings, images, folder, ranks, partial(family.serialise, model)),
@@ -82,15 +83,6 @@ def _identity(settings: HardeningSettings, images: Images) -> dict[str, Any]:
     own = {name: value for name in names if (value := getattr(settings, name)) is not None}
     about["settings"] |= own | {"val_sample": settings.val.sample}
     return about | {"validation data": digest([val["images"], val["labels"]])}
-
-
-def _inputs(settings: HardeningSettings, images: Images) -> set[Path]:
-    """Every file and folder that the hardening reads."""
-    named = settings.model.source, settings.model.config, settings.data.path, settings.val.path
-    files = {item.path for item in (*images.training.items, *images.val.items)}
-    return (
-        {Path(path) for path in named if path} | {file.parent for file in files} | set(filter(Path.is_symlink, files))
-    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Detectors and detection data, as the run loop sees them."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -66,6 +67,12 @@ class DetectionTask(Task):
             full_scale=data.full_scale,
         )
         self.items = self.data.items
+
+    def with_weights(self, checkpoint: Path) -> "DetectionTask":
+        """The same data and settings, with the first model alone, loaded from another `checkpoint`."""
+        other = copy.copy(self)
+        other.detectors = [load_detector(replace(self.models[0], source=str(checkpoint)), self.device)]
+        return other
 
     def class_groups(self, model: int) -> list[Group]:
         """Which of a model's classes are scored as which of the data's. Without labels, each is scored as itself."""

@@ -52,9 +52,15 @@ class RunFolder:
         self._manifest = self.state / "run.json"
         self._scratch = self.state / f"rank-{rank}.part"
 
-    def refuse_overlap(self, inputs: Iterable[Path]) -> None:
-        """Refuse a folder that lies in one of the `inputs`, or holds one, also by way of links."""
-        root = self.root.resolve()
+    def refuse_overlap(self, named: Iterable[str | Path | None], images: set[Path]) -> None:
+        """Refuse a folder that lies in an input, or holds one, also by way of links.
+
+        Args:
+            named: the files and folders that the user named, with None for an option that was left out.
+            images: the image files. Their folders count as inputs.
+        """
+        root, inputs = self.root.resolve(), {Path(path) for path in named if path}
+        inputs |= {image.parent for image in images} | set(filter(Path.is_symlink, images))
         for place in {path.resolve() for path in inputs}:
             if root.is_relative_to(place) or place.is_relative_to(root):
                 raise InputError(f"--out {self.root} overlaps the input {place}; a run never writes into its input")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -47,7 +48,7 @@ def run(
     batches, inputs = dict(enumerate(task.batches())), _inputs(task, saved, fitting)
     for root in [settings.out] if settings.out else default_roots(name, about):
         folder = RunFolder(root, about, ranks.rank)
-        folder.refuse_overlap(inputs)
+        folder.refuse_overlap(*inputs)
         with ExitStack() as held, gradients_on():
             try:
                 held.enter_context(folder.claimed())
@@ -76,16 +77,14 @@ def _leaves(conditions: Sequence[Condition]) -> list[Condition]:
     return [leaf for condition in conditions for leaf in condition.leaves()]
 
 
-def _inputs(task: Task, saved: SavedImages | None, fitting: FittingData | None) -> set[Path]:
-    """Every file and folder that the run reads."""
+def _inputs(task: Task, saved: SavedImages | None, fitting: FittingData | None) -> tuple[list[Any], set[Path]]:
+    """The files and folders that the user named, and the images that the run reads."""
     settings = task.settings
     named = [settings.data.path, settings.fit_data, *(model.config for model in task.models)]
     named += [model.source for model in task.models if isinstance(model.source, str)]
     named += [settings.attack.masks] if isinstance(settings.attack.masks, Path) else []
     items = (*task.items, *(saved.items if saved else ()), *(fitting.other_items if fitting else ()))
-    images = {item.path for item in items if item.path != settings.data.path}
-    links = {path for path in images if path.is_symlink()}
-    return {Path(path) for path in named if path} | {path.parent for path in images} | links
+    return named, {item.path for item in items if item.path != settings.data.path}
 
 
 def _reusable(worker: Worker, batches: dict[int, list[int]], fitting: FittingData | None) -> set[int]:

@@ -152,7 +152,8 @@ def test_an_anchor_free_fork_predicts_with_its_own_main_head_and_yields(forks, k
 def test_auto_runs_on_a_fork(forks, tmp_path, kind):
     options = {"attack": "auto", "eps": 32 / 255, "imgsz": SIDE, "out": tmp_path / "run", "quiet": True}
     report = detattack.attack_detector(forks(kind)[0], write_noise(tmp_path / "data"), **options)
-    assert report["clean"]["ap50"] > 0.99 and report["adversarial"]["ap50"] < 0.2
+    assert report["clean"]["ap50"] > 0.99
+    assert report["adversarial"]["ap50"] < report["results"][0]["auto"]["ap50"]["noise"] / 3
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,13 @@ def test_an_ensemble_goes_through_one_nms(models, tmp_path):
         detattack.Attacker(Model(Ensemble().extend([model.model, models("OBB").model])))
 
 
+def test_an_ensemble_on_a_gpu(models, cards):
+    members = [models("Detect").model for _ in range(2)]
+    both = Ensemble().extend(members)
+    both.names, both.stride = members[0].names, members[0].stride
+    assert waits_of_a_step(cards, both, NOISE[0], imgsz=SIDE) == []
+
+
 @pytest.mark.parametrize(("head", "nms_free"), [*((head, False) for head in HEADS), ("Detect", True)])
 def test_on_a_gpu(models, cards, head, nms_free):
     options = {"head": "one-to-one"} if nms_free else {}
