@@ -1,11 +1,12 @@
-"""Five ways to harden yolov5nu at 1/255, each given as many passes through the network.
+"""Six ways to harden yolov5nu at 1/255, each given as many passes through the network.
 
-Each is scored on training images that were set aside, and on the validation images, which the original never saw.
-The averaged weights and the mix of objectives are both added to distillation, to see whether they add anything to it.
+`features` is the recipe of `harden`. `outputs`, `averaged` and `mixed` each add one thing to it. All are scored on
+every second validation image.
 """
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.common import arguments, row, scratch
@@ -24,6 +26,7 @@ from detattack.core.pixels import to_tensor
 from detattack.detection.adapters.yolo.loading import adapt_in_training
 from detattack.hardening import yolos
 from detattack.hardening.checking import Check
+from detattack.hardening.course import attack_options
 from detattack.hardening.examples import Example, Examples
 from detattack.hardening.images import Images, choose_images
 from detattack.hardening.optimiser import optimiser_for, set_rate
@@ -32,12 +35,13 @@ from detattack.in_loop import Hardening
 from detattack.options import Options
 from detattack.runs.ranks import Ranks
 from detattack.runtime import choose_device
-from detattack.settings import DataSettings, HardeningSettings
+from detattack.settings import HardeningSettings
 
-RECIPES = ("plain", "free", "distilled", "mixed")
-"""The averaged weights come from the run of `distilled`."""
+RECIPES = ("features", "outputs", "plain", "free", "mixed")
+"""The averaged weights come from the run of `features`."""
 OBJECTIVES = ("untargeted", "vanishing", "fabrication", "tog-untargeted")
-HELD_OUT, BATCH = 26, 2
+BATCH = 2
+LABELS_BESIDE_OUTPUTS, OUTPUTS = 0.3, 2
 REPLAYS, BACKBONE_LAYERS = 4, 10
 AVERAGING = 3
 """Step n moves the average by this over n, so that it spans the last third of the training."""
@@ -58,34 +62,50 @@ def free_optimiser(network: Any) -> torch.optim.Optimizer:
     )
 
 
+def output_error(original: Any, maps: Sequence[Tensor], seen: dict[str, Tensor]) -> Tensor:
+    """The divergence of the scores and box bins in `seen` from those that the `original` head gives for `maps`."""
+    with torch.no_grad():
+        wanted = original.forward_head([level.float() for level in maps], **original.one2many)
+    scores = wanted["scores"].sigmoid()
+    ours, least = (
+        F.binary_cross_entropy_with_logits(each["scores"], scores, reduction="sum") for each in (seen, wanted)
+    )
+    bins = (each["boxes"].unflatten(1, (4, -1)).log_softmax(2) for each in (seen, wanted))
+    boxes, weights = F.kl_div(*bins, log_target=True, reduction="none").sum(2).mean(1), scores.amax(1)
+    return (ours - least + (boxes * weights).sum()) / weights.sum().clamp(min=1)
+
+
 def train(recipe: str, settings: HardeningSettings, images: Images, passes: int) -> dict[str, Any]:
-    """The weights, by the name of their recipe. A step takes two `passes`, or one where it reuses its gradient."""
+    """The weights, by the name of their recipe. An image takes one of the `passes` to learn from, and one to attack."""
     device, stored = images.training.device, yolos.source(settings.model)
+    network: Any = stored.network
+    original_head = copy.deepcopy(network.model[-1]).to(device, torch.float32)
     teacher = yolos.set_up(stored, device, 0 if recipe in ("plain", "free") else settings.distil)
-    network: Any = stored.network.train()
-    network.args, network.criterion = SimpleNamespace(**stored.training), None
+    network.train().args, network.criterion = SimpleNamespace(**stored.training), None
     with borrowed(network):
         detector = adapt_in_training(network, stored.training)
     optimiser = free_optimiser(network) if recipe == "free" else optimiser_for(network)
-    given = {"eps": settings.eps, "steps": 1, "seed": settings.seed}
     attacks = [
-        Hardening(1, given | {"attack": name, "step_size": 2 * settings.eps})
+        Hardening(**attack_options(settings) | {"attack": name, "step_size": 2 * settings.eps})
         for name in OBJECTIVES[: None if recipe == "mixed" else 1]
     ]
     average = {name: value.clone() for name, value in network.state_dict().items()}
-    averaged, weights = map(list, zip(*((average[name], each.data) for name, each in network.named_parameters())))
-    step, steps = 0, passes if recipe == "free" else passes // 2
+    step, steps = 0, passes if recipe == "free" else round(passes / (1 + settings.ratio))
 
     def learn(inputs: Tensor, labels: dict[str, Tensor]) -> None:
         nonlocal step
-        loss = network(labels | {"img": inputs})[0].sum()
+        outputs = network(inputs)
+        total = loss = network.loss(labels | {"img": inputs}, outputs)[0].sum()
+        if recipe == "outputs":
+            error = output_error(original_head.eval(), teacher._wanted, outputs)
+            total = LABELS_BESIDE_OUTPUTS * loss + OUTPUTS * loss.detach() * error
         optimiser.zero_grad()
-        (loss + teacher.penalty(loss)).backward()
-        set_rate(optimiser, settings.lr, step, step / steps)
+        (total + teacher.penalty(loss)).backward()
+        set_rate(optimiser, settings.lr, step, min(step / steps, 1))
         optimiser.step()
         step += 1
-        if recipe == "distilled":
-            torch._foreach_lerp_(averaged, weights, min(AVERAGING / step, 1))
+        for name, weight in network.named_parameters() if recipe == "features" else ():
+            average[name].lerp_(weight.detach(), min(AVERAGING / step, 1))
 
     change: Tensor | float = 0.0
     for examples in batches(Examples(images.training.data, images.objects, images.detector, settings.seed)):
@@ -102,28 +122,25 @@ def train(recipe: str, settings: HardeningSettings, images: Images, passes: int)
             with borrowed(network):
                 attacked = attacks[step % len(attacks)].harden(detector, pictures, objects, masks, step, 0)
             learn(to_tensor(attacked, device), labels)
-    return {recipe: network.state_dict()} | ({"averaged": average} if recipe == "distilled" else {})
+    return {recipe: network.state_dict()} | ({"averaged": average} if recipe == "features" else {})
 
 
 if __name__ == "__main__":
-    args = arguments(__doc__, RECIPES, passes=2000, seeds="0,1,2", distil=Options().distil, lr=Options().lr)
-    given = {"data": args.shared / "data/visdrone/train", "val_sample": HELD_OUT, "distil": args.distil, "lr": args.lr}
-    settings = resolving.hardening_settings(Options.of("harden", one_model(args.shared, "yolov5nu") | given))
+    args = arguments(__doc__, RECIPES, passes=500, seeds="0,1,2", ratio=Options().ratio)
+    drone = args.shared / "data/visdrone"
+    given = one_model(args.shared, "yolov5nu") | {"data": drone / "train", "val": drone / "val", "ratio": args.ratio}
+    settings = resolving.hardening_settings(Options.of("harden", given))
     images = choose_images(settings, choose_device(None))
-    val = images.training.with_data(DataSettings(path=args.shared / "data/visdrone/val"))
-    checks = Check(settings, images), Check(settings, replace(images, val=val, checked=list(range(len(val.items)))))
-    results = dict[str, list]()
-
-    def scored(checkpoint: Path) -> list[float]:
-        return [figure for check in checks for figure in check(checkpoint).values()]
-
-    row("AP50", "", "set aside: clean", "attacked", "validation: clean", "attacked")
-    row("original", "", *scored(Path(settings.model.source)))
+    check, results = (
+        Check(settings, replace(images, checked=list(range(0, len(images.val.items), 2)))),
+        dict[str, list](),
+    )
+    row("original", "AP50: clean, attacked", *check(Path(settings.model.source)).values())
     with scratch() as folder:
-        for seed, recipe in itertools.product(map(int, args.seeds.split(",")), args.parts):
+        for recipe, seed in itertools.product(args.parts, map(int, args.seeds.split(","))):
             for name, weights in train(recipe, replace(settings, seed=seed), images, args.passes).items():
                 (folder / "weights.pt").write_bytes(yolos.serialise(settings.model, weights, {}))
-                results.setdefault(name, []).append(figures := scored(folder / "weights.pt"))
+                results.setdefault(name, []).append(figures := list(check(folder / "weights.pt").values()))
                 row(name, f"seed {seed}", *figures)
     for name, rows in results.items():
         row(name, "mean", *map(fmean, zip(*rows)))

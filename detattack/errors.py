@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 
 class GateFailed(Exception):
-    """An attacked figure is under `fail_under`. The run is finished and stored.
+    """A figure is under `fail_under` or `min_breaking_point`. The run is finished and stored.
 
     Args:
         message: the reason.

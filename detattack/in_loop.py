@@ -86,10 +86,10 @@ class Hardening(LoopAttack):
 
     Args:
         ratio: the share of the images that are attacked.
-        given: the user's other options.
+        given: the user's other options, as keywords.
     """
 
-    def __init__(self, ratio: float, given: dict[str, Any]) -> None:
+    def __init__(self, ratio: float, **given: Any) -> None:
         if not 0 < ratio <= 1:
             raise InputError(f"ratio {ratio} must be above 0 and at most 1")
         self._ratio, options = ratio, Options.of("training", given)

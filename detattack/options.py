@@ -240,8 +240,11 @@ class Options:
         16, whole(1), "harden", "N images of --val are audited, and up to 2N others choose the epoch (default 16)"
     )
     lr: float = _option(1e-4, parsers.positive, "harden", "the first learning rate (default 0.0001)")
+    ratio: float = _option(
+        2 / 3, fraction, "harden", "the share of the views that are attacked; less keeps more clean AP50 (default 2/3)"
+    )
     distil: float = _option(
-        4.0, fraction, "harden", "how closely to follow the original; more keeps more clean AP50 (default 4)"
+        4.0, fraction, "harden", "the weight of following the original's features; 0 turns it off (default 4)"
     )
 
     seed: int = _option(0, whole(0), f"{_ATTACKS} eval audit train-cls harden", "decides every random draw (default 0)")
@@ -339,14 +342,15 @@ def parse_options(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         if (name := key.replace("-", "_").replace("defense", "defence")) not in known:
             if name in _FIELDS:
-                raise InputError(f"the option {key} does not apply here; it is for {_places(_FIELDS[name])}")
+                raise InputError(f"the option {key} does not apply here; it is for {places_of(_FIELDS[name])}")
             raise unknown("option", key, known)
         if value is not None:
             parsed[name] = _parsed(name, known[name].metadata["parse"], value)
     return parsed
 
 
-def _places(option: Field) -> str:
+def places_of(option: Field) -> str:
+    """The commands and classes that take an `option`."""
     titles = {"attacker": "Attacker", "hook": "AttackHook", "training": "adversarial training"}
     return ", ".join(titles.get(command, command) for command in option.metadata["commands"])
 

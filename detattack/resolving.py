@@ -79,7 +79,7 @@ def hardening_settings(options: Options) -> HardeningSettings:
         eps=eps,
         steps=options.steps or usual_steps,
         epochs=options.epochs or HARDENING_EPOCHS,
-        **{name: getattr(options, name) for name in ("lr", "distil", "batch", "seed", "out", "quiet")},
+        **{name: getattr(options, name) for name in ("lr", "ratio", "distil", "batch", "seed", "out", "quiet")},
     )
 
 

@@ -180,6 +180,7 @@ class HardeningSettings:
         steps: its gradient steps.
         epochs: passes over the training images.
         lr: the first learning rate.
+        ratio: the share of the views that are attacked.
         distil: the weight of staying close to the original model, beside that of the labels.
         batch: the images in each step, over all ranks. None chooses by their number.
         seed: decides every random draw.
@@ -195,6 +196,7 @@ class HardeningSettings:
     steps: int | None
     epochs: int
     lr: float
+    ratio: float
     distil: float
     batch: int | None = None
     seed: int = 0

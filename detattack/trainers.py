@@ -25,7 +25,7 @@ def adversarial_trainer(ratio: float = 0.5, **options: Any) -> type:
 
     The defaults here are eps=2/255 and steps=2.
     """
-    hardening = Hardening(ratio, options)
+    hardening = Hardening(ratio, **options)
 
     class AdversarialTrainer(DetectionTrainer):
         _batches_seen = 0

@@ -15,6 +15,7 @@ from pycocotools.cocoeval import COCOeval
 from detattack.core.boxes import MATCHING_IOU, Detections, areas, iou
 from detattack.data.annotations import Truth
 
+_OBJECT_KEYS = "id", "area", "iscrowd"
 _RECALL_POINTS = np.linspace(0, 1, 101)
 _CHUNK = 2**18
 """Of hits times resamples, in memory at a time. A dozen such arrays fit in a processor's cache."""
@@ -95,9 +96,22 @@ class _Evaluation(COCOeval):
     def __init__(self, objects: list[dict], detections: list[dict], overlaps: list[np.ndarray]) -> None:
         super().__init__(_indexed(objects, len(overlaps)), _indexed(detections, len(overlaps)), "bbox")
         self._overlaps = overlaps
+        self._at_all_sizes: dict[int, dict | None] = {}
 
     def computeIoU(self, imgId: int, catId: int) -> np.ndarray | list:
         return self._overlaps[imgId] if self._overlaps[imgId].size else []
+
+    def evaluateImg(self, imgId: int, catId: int, aRng: list, maxDet: int) -> dict | None:
+        """A range of sizes changes the matches only where a detection lies on objects both inside and outside it."""
+        if imgId not in self._at_all_sizes:  # which is the first range
+            return self._at_all_sizes.setdefault(imgId, super().evaluateImg(imgId, catId, aRng, maxDet))
+        if (entry := self._at_all_sizes[imgId]) is None:
+            return None
+        ids, area, crowd = (np.array([each[key] for each in self._gts[imgId, catId]]) for key in _OBJECT_KEYS)
+        outside, near = _outside(area, aRng) & (crowd == 0), self._overlaps[imgId] >= MATCHING_IOU
+        if (near[:, outside].any(1) & near[:, ~outside].any(1)).any():
+            return super().evaluateImg(imgId, catId, aRng, maxDet)
+        return entry | {"dtIgnore": entry["dtIgnore"] | outside[(entry["dtMatches"] - ids[0]).clip(0).astype(int)]}
 
 
 def _indexed(annotations: list[dict], images: int) -> COCO:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detattack.cli.arguments import parse
+from detattack.cli.configs import copy_configs
 from detattack.cli.mmdet_tools import STOCK_TOOLS, run_stock_tool
 from detattack.cli.status import exit_status, say
 from detattack.errors import GateFailed
@@ -37,6 +38,8 @@ def _execute(command: str, given: dict[str, Any]) -> None:
         from detattack.cli.converting import visdrone_to_coco
 
         say(visdrone_to_coco(Path(given["folder"]).expanduser(), Path(given["out"]).expanduser()))
+    elif command == "configs":
+        say(copy_configs(Path(given["out"]).expanduser()))
     else:
         options = Options(**given)
         options.check_budget()

@@ -24,10 +24,12 @@ _COMMANDS = {
     "test-mmdet": "run mmdet's own tools/test.py with its arguments, also on mmcv-lite",
     "train-mmdet": "run mmdet's own tools/train.py with its arguments, also on mmcv-lite",
     "visdrone-to-coco": "convert a VisDrone2019-DET folder to a COCO file, for mmdet's data sets",
+    "configs": "copy the papers' presets and the mmdet configs for VisDrone into a new folder",
 }
 _POSITIONAL = {
     "report": {"run": "the run folder"},
     "visdrone-to-coco": {"folder": "holds images/ and annotations/", "out": "the JSON file to write"},
+    "configs": {"out": "the folder to make"},
 }
 """The commands that take no options, with their arguments."""
 _PRESET = "a YAML file of options, which the command line overrides"

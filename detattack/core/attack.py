@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from detattack.core import budgets
@@ -82,6 +83,28 @@ class Job:
             partners=self.partners,
             start=self.start,
         )
+
+    def settle(self, objective: Objective, patience: int, *, mask: Tensor | None = None) -> Perturbed:
+        """Run the loop on each image until its loss is 0 or stops falling, and keep its best step.
+
+        Every step is taken where the passes do not show the saved image: behind a transform, or before L2 rounds.
+
+        Args:
+            objective: the loss to lower. It is 0 for an image that is done.
+            patience: an image is given up after so many steps without a gain.
+            mask: confines the change further than the job's own mask does.
+        """
+        if self.recipe.transforms or not isinstance(self.budget, Linf):
+            return self.descend(objective, mask=mask)
+        lowest = self.clean.new_full((len(self.clean),), torch.inf, dtype=torch.float32)
+        idle_steps = torch.zeros_like(lowest)
+
+        def stop(images: Tensor, losses: Tensor) -> Tensor:
+            nonlocal lowest, idle_steps
+            idle_steps, lowest = torch.where(losses < lowest, 0, idle_steps + 1), lowest.minimum(losses)
+            return (losses == 0) | (idle_steps >= patience)
+
+        return self.descend(objective, mask=mask, stop=stop, keep_best=True)
 
     def result(self, images: Tensor, **notes: list) -> Perturbed:
         """For an attack that does not end in the loop: its `images`, brought inside the budget and the mask.

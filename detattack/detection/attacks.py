@@ -71,7 +71,7 @@ ATTACKS = {
         recipe=Mislabel().recipe,
         reads=(*_STEPS_AND_TARGETS, "loss", "target"),
         goal="mislabel",
-        revision=2,
+        revision=3,
     ),
     "fabrication": Attack(
         summary="fill the image with false detections",
@@ -91,7 +91,7 @@ ATTACKS = {
         run=_descending(Transfer()),
         recipe=Transfer().recipe,
         reads=_STEPS_AND_TARGETS,
-        revision=2,
+        revision=3,
     ),
     "osfd": Attack(
         summary="published transfer attack: distort the backbone's features (reconstruction)",
@@ -140,6 +140,7 @@ ATTACKS = {
         reads=(*_STEPS, "fit_data"),
         needs=(Capability.LOSSES,),
         goal="vanishing",
+        revision=2,
     ),
     "dag": Attack(
         summary="Dense Adversary Generation; two-stage detectors",
@@ -183,6 +184,7 @@ ATTACKS = {
         bounded=False,
         goal="vanishing",
         native_size=True,
+        revision=2,
     ),
     "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=(), needs=()),
     **CORRUPTION_ATTACKS,

@@ -25,11 +25,16 @@ _RAP_LEAST_IOU, _RAP_LEAST_SCORE = 0.3, 0.01
 _RAP_MOST_ERROR = 1e-4
 """The mean squared change at a PSNR of 40 dB."""
 _UEA_FEATURE_WEIGHTS, _UEA_DISTANCE_WEIGHT = (1e-4, 2e-4), 0.05
+_UEA_RATE = 1e-4
+_PATTERN_SIDE = 32
+"""In the network's pixels. A convolution treats every place alike, so each repeat of a pattern is one more example."""
 _SSA_THICKNESS = 3
 """Of a cross, in the network's pixels."""
 _SSA_PIXELS_PER_CHANGE = 50
 _SSA_MARGIN = 0.9
 """Scores are pressed until they are under this share of the confidence threshold."""
+_SSA_PATIENCE = 25
+"""In steps. On a crowded picture, a last few detections come and go for as long as the attack runs."""
 _SSA_FIRST_STEP, _SSA_HALVINGS = 32 / 255, (10, 25, 60, 100, 190)
 
 
@@ -169,7 +174,7 @@ def ssa(job: DetectionJob) -> Perturbed:
 
         return loss
 
-    return job.descend(job.objective(factory), mask=_crosses(job), stop=nothing_left)
+    return job.settle(job.objective(factory), _SSA_PATIENCE, mask=_crosses(job))
 
 
 def ssa_schedule(step: int, steps: int, eps: float) -> float:
@@ -209,7 +214,7 @@ def _uea_batch(draw: Callable[[], DetectionJob]) -> TrainingBatch:
 
 def fit_uea(draw: Callable[[], DetectionJob]) -> Weights:
     """Train UEA's generator on the jobs that `draw` gives."""
-    return train_generator(partial(_uea_batch, draw), rate=1e-4, discriminator=True)
+    return train_generator(partial(_uea_batch, draw), rate=_UEA_RATE, discriminator=True)
 
 
 def uea(job: DetectionJob) -> Perturbed:
@@ -218,7 +223,7 @@ def uea(job: DetectionJob) -> Perturbed:
 
 
 def _with_pattern(job: DetectionJob, pattern: Tensor) -> Tensor:
-    """The pattern lies on the network's pixels from the top left corner, and repeats where it is too small."""
+    """The pattern lies on the network's pixels from the top left corner, and repeats."""
     height, width = job.surrogates[0].layout.size
     tiled = pattern.repeat(1, 1, -(-height // pattern.shape[2]), -(-width // pattern.shape[3]))[:, :, :height, :width]
     return job.clean + F.interpolate(tiled, job.clean.shape[2:], mode="nearest-exact")
@@ -227,8 +232,7 @@ def _with_pattern(job: DetectionJob, pattern: Tensor) -> Tensor:
 def fit_universal(draw: Callable[[], DetectionJob]) -> Weights:
     """TOG's universal perturbation: the loop runs on one pattern, and each step sees other images."""
     first = draw()
-    side = max(first.surrogates[0].layout.size)
-    grey = first.clean.new_full((1, 3, side, side), 128 / 255)
+    grey = first.clean.new_full((1, 3, _PATTERN_SIDE, _PATTERN_SIDE), 128 / 255)
 
     def loss(view: View) -> Tensor:
         job = draw()

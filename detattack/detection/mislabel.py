@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from detattack.core import rules
 from detattack.core.boxes import Objects
-from detattack.core.budgets import Linf
-from detattack.core.loop import Objective, Perturbed, Stop
+from detattack.core.loop import Objective, Perturbed
 from detattack.core.recipes import Recipe
 from detattack.core.transforms import View
 from detattack.detection.holding import Holding
@@ -35,7 +33,7 @@ class Mislabel(Holding):
 
     stray_weight: float = 0.3
     stray_cost: float = 0.1
-    steps: int = 80
+    steps: int = 160
     patience: int = 20
     decay: float = 0.7
     halving: float = 4
@@ -62,21 +60,8 @@ class Mislabel(Holding):
         return loss
 
     def run(self, job: DetectionJob) -> Perturbed:
-        """Every step is taken where the passes do not show the saved image: behind a transform, or before L2 rounds."""
-        exact = isinstance(job.budget, Linf) and not job.recipe.transforms
-        stop = self._when_settled(job) if exact else None
-        return with_assigned_labels(job, job.descend(job.objective(self.objective), stop=stop, keep_best=exact))
-
-    def _when_settled(self, job: DetectionJob) -> Stop:
-        lowest = job.clean.new_full((len(job.clean),), torch.inf, dtype=torch.float32)
-        idle_steps = torch.zeros_like(lowest)
-
-        def stop(images: Tensor, losses: Tensor) -> Tensor:
-            nonlocal lowest, idle_steps
-            idle_steps, lowest = torch.where(losses < lowest, 0, idle_steps + 1), lowest.minimum(losses)
-            return (losses == 0) | (idle_steps >= self.patience)
-
-        return stop
+        """Attack a `job`'s images, each until it is done or gains no more."""
+        return with_assigned_labels(job, job.settle(job.objective(self.objective), self.patience))
 
 
 def with_assigned_labels(job: DetectionJob, result: Perturbed) -> Perturbed:

@@ -23,7 +23,7 @@ class Transfer(Untargeted):
     stretch: float = 0.2
     degrees: float = 10
     gain: float = 0.3
-    steps: int = 60
+    steps: int = 120
     first_step: float = 1
     last_step: float = 0.3
     decay: float = 1

@@ -31,7 +31,7 @@ _FEWEST_STEPS, _SMALLEST_BATCH, _LARGEST_BATCH = 400, 2, 16
 
 def attack_options(settings: HardeningSettings) -> dict[str, Any]:
     """The attack of some `settings`, as the trainer class and the hook take it."""
-    return {name: getattr(settings, name) for name in ("attack", "eps", "steps", "seed")}
+    return {name: getattr(settings, name) for name in ("ratio", "attack", "eps", "steps", "seed")}
 
 
 class Course:

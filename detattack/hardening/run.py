@@ -48,7 +48,7 @@ def harden(settings: HardeningSettings, device: torch.device, ranks: Ranks, audi
         settings = replace(settings, model=model)
         images = choose_images(settings, device)
         family, about = families.family_of(model, images.detector), _identity(settings, images)
-        perturb.check(Hardening(1.0, attack_options(settings)).plan, images.detector, images.training.names[0])
+        perturb.check(Hardening(**attack_options(settings)).plan, images.detector, images.training.names[0])
         folder = RunFolder(settings.out or next(default_roots("harden", about)), about, ranks.rank)
         named = model.source, model.config, settings.data.path, settings.val.path
         folder.refuse_overlap(named, {item.path for item in (*images.training.items, *images.val.items)})
@@ -79,7 +79,7 @@ def _deliver(course: Course, folder: RunFolder, hardened: Path) -> None:
 def _identity(settings: HardeningSettings, images: Images) -> dict[str, Any]:
     """That of a run on the training images, with what hardening adds."""
     about, val = identity(images.training, [], []), identity(images.val, [], [])
-    names = ("attack", "eps", "steps", "epochs", "lr", "distil", "batch", "seed")
+    names = ("ratio", "attack", "eps", "steps", "epochs", "lr", "distil", "batch", "seed")
     own = {name: value for name in names if (value := getattr(settings, name)) is not None}
     about["settings"] |= own | {"val_sample": settings.val.sample}
     return about | {"validation data": digest([val["images"], val["labels"]])}

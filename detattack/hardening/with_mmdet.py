@@ -81,7 +81,7 @@ class _CourseHook(AdversarialTrainingHook):
     """The training hook, on the examples of a `course`, which stand for the output of the test `pipeline`."""
 
     def __init__(self, course: Course, pipeline: Any, teacher: Teacher) -> None:
-        super().__init__(1.0, **course.attack_options)
+        super().__init__(**course.attack_options)
         self._course, self._test_pipeline, self._teacher = course, pipeline, teacher
 
     def _about_data(self, runner: Runner) -> tuple[Any, Any]:

@@ -49,7 +49,7 @@ def _trainer_class(course: Course, stored: Any) -> type:
 
     network.register_forward_hook(add_penalty)
 
-    class Trainer(adversarial_trainer(1.0, **course.attack_options)):  # type: ignore[misc]
+    class Trainer(adversarial_trainer(**course.attack_options)):  # type: ignore[misc]
         optimizer: Any
         train_loader: Any
 

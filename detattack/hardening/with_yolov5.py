@@ -43,7 +43,7 @@ def train(course: Course) -> None:
     network = stored.network.to(device, torch.float32).eval()
     with borrowed(network):
         detector = adapt_anchors_in_training(stored, settings.model)
-    teacher, attack = yolos.set_up(stored, device, settings.distil), Hardening(1.0, course.attack_options)
+    teacher, attack = yolos.set_up(stored, device, settings.distil), Hardening(**course.attack_options)
     optimiser, loader = course.begin(network), course.loader(list)
     loss = course.in_parallel(_Loss(network, detector, teacher), nn.parallel.DistributedDataParallel)
     for epoch in range(course.done, settings.epochs):

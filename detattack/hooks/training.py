@@ -27,7 +27,7 @@ class AdversarialTrainingHook(Hook):
     @documented("training")
     def __init__(self, ratio: float = 0.5, **options: Any) -> None:
         """`ratio` is the share of the images that are attacked. The defaults here are eps=2/255 and steps=2."""
-        self._hardening = Hardening(ratio, options)
+        self._hardening = Hardening(ratio, **options)
 
     def _about_data(self, runner: Runner) -> tuple[Any, Pipeline]:
         """The classes of the training data, and the pipeline that its batches come from."""

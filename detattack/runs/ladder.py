@@ -22,7 +22,7 @@ LINF_LEVELS = (1, 2, 4, 8)
 
 _RUNGS = (-4, -2, -1, 0, 1, 2, 4)
 """In steps of 3 dB from the pilot's estimate. They are close where the breaking point is, and wide for the objects."""
-_PILOT_RUNGS = range(-12, 13, 2)
+_PILOT_RUNGS = (-12, *range(-8, 13, 2))
 """In the same steps from one grey level: from 1/64 of a level to 64 levels."""
 _PILOT_IMAGES = 6
 _CHIPS_PER_PILOT_IMAGE = 8
@@ -159,14 +159,14 @@ class AuditPlanner:
         ]
 
     def _pilot(self, model: int, defence: Defence | None) -> int:
-        """The rung nearest the breaking point of a few images, found by climbing in steps of 6 dB."""
+        """The rung nearest the breaking point of a few images, found by climbing the pilot's rungs."""
         task = self.task
         batches = [task.batch(positions) for positions in self._pilot_positions(model, defence)]
         positions = [position for batch in batches for position in batch.positions]
         clean = [found for batch in batches for found in batch.clean(model, defence)]
         if not positions or not (whole := self._figure(model, positions, clean, clean)):
             return 0
-        share = 1.0
+        share, below = 1.0, _PILOT_RUNGS[0] - 2
         for rung, condition in zip(
             _PILOT_RUNGS, self._ladder(model, defence, _PILOT_RUNGS, PurePosixPath(), pilot=True)
         ):
@@ -179,7 +179,8 @@ class AuditPlanner:
             ]
             before, share = share, (self._figure(model, positions, found, clean) or 0) / whole
             if share <= 0.5:
-                return round(rung - 2 * (0.5 - share) / (before - share))
+                return round(rung - (rung - below) * (0.5 - share) / (before - share))
+            below = rung
         return _PILOT_RUNGS[-1] - _RUNGS[-1]
 
     def _pilot_positions(self, model: int, defence: Defence | None) -> list[list[int]]:

@@ -56,10 +56,10 @@ def test_the_visdrone_protocol_integrates_all_points_and_weights_by_images():
 def test_scores_equal_plain_pycocotools(seed):
     rng = np.random.default_rng(seed)
     objects = [
-        [(x, label, crowd) for x, label, crowd in zip(rng.uniform(0, 90, 6), [0, 1] * 3, [False] * 5 + [True])]
+        list(zip(rng.uniform(0, 30, 6), [0, 1] * 3, [False] * 5 + [True], rng.permutation([100, 2000, 20000] * 2)))
         for _ in range(3)
     ]
-    found = [rows(*zip(rng.uniform(0, 120, 30), rng.random(30), rng.integers(2, size=30))) for _ in range(3)]
+    found = [rows(*zip(rng.uniform(0, 40, 30), rng.random(30), rng.integers(2, size=30))) for _ in range(3)]
     labels = COCO()
     annotations = [
         {
@@ -67,11 +67,11 @@ def test_scores_equal_plain_pycocotools(seed):
             "image_id": image,
             "category_id": label,
             "bbox": [x, 0, 10, 10],
-            "area": 100,
+            "area": area,
             "iscrowd": int(crowd),
         }
         for image, group in enumerate(objects)
-        for i, (x, label, crowd) in enumerate(group)
+        for i, (x, label, crowd, area) in enumerate(group)
     ]
     labels.dataset = {
         "info": {},
@@ -90,7 +90,15 @@ def test_scores_equal_plain_pycocotools(seed):
     plain.accumulate()
     plain.summarize()
     ours = average_precision(found, [truth(*group) for group in objects], CLASSES)
-    assert [ours["ap"], ours["ap50"], ours["ap75"]] == pytest.approx(plain.stats[:3], abs=1e-6)
+    keys = "ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"
+    assert [ours[key] for key in keys] == pytest.approx(plain.stats[:6], abs=1e-6)
+
+
+def test_a_detection_on_objects_of_two_sizes_finds_the_one_of_the_size_that_is_scored():
+    small, medium = Row(0, 0, 30, 30, 0), Row(0, 0, 33, 33, 0)
+    scores = average_precision([Detections.of([[0, 0, 33, 33, 0.9, 0]])], [Truth.of([small, medium], "test")], CLASSES)
+    # Its IoU with the small one is 0.83, which passes seven of the ten thresholds.
+    assert (scores["ap_small"], scores["ap_medium"]) == pytest.approx((0.7, 1))
 
 
 def test_fates_and_success_rates():

@@ -60,7 +60,7 @@ class Layout:
     antialias: bool = False
 
     def place(self, images: Tensor) -> Tensor:
-        """Resize and pad a batch. The padding is made here, so no attack can reach it."""
+        """Resize and pad a batch of `images`. The padding is made here, so no attack can reach it."""
         if images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode=self.interpolation, antialias=self.antialias)
             images = images.clamp(0, 1) if self.interpolation == "bicubic" else images
@@ -249,19 +249,37 @@ class Detector(Predictor):
         raise NotImplementedError
 
     def rpn(self, inputs: Tensor, layout: Layout) -> Candidates:
-        """Optional, with the next two and `features`, for the two-stage baselines: the proposal head alone."""
+        """Optional: the proposal head alone. The two-stage baselines need it, `propose`, `score_boxes` and `features`.
+
+        Args:
+            inputs: the batch.
+            layout: where the pictures sit in it.
+        """
         raise NotImplementedError
 
     def propose(self, inputs: Tensor, layout: Layout, count: int, iou: float) -> list[Objects]:
-        """For each image, up to `count` proposals after NMS at `iou`, in the pixels of `inputs`, with the label 0."""
+        """Optional: each image's region proposals, in the pixels of `inputs` and with the label 0.
+
+        Args:
+            inputs: the batch.
+            layout: where the pictures sit in it.
+            count: the most proposals for one image.
+            iou: the threshold of their NMS.
+        """
         raise NotImplementedError
 
     def score_boxes(self, inputs: Tensor, layout: Layout, boxes: Sequence[Tensor]) -> list[Tensor]:
-        """For each image, the class logits of its given (n, 4) `boxes`, with the background last."""
+        """Optional: for each image, the class logits of given boxes, with the background last.
+
+        Args:
+            inputs: the batch.
+            layout: where the pictures sit in it.
+            boxes: each image's (n, 4) corners, in the pixels of `inputs`.
+        """
         raise NotImplementedError
 
     def features(self, inputs: Tensor) -> list[Tensor]:
-        """Optional, for `osfd` and `uea`: the feature maps of the backbone's stages, the finest first."""
+        """Optional, for `osfd` and `uea`: the backbone's feature maps for the `inputs`, the finest first."""
         raise NotImplementedError
 
 
