@@ -46,6 +46,7 @@ def interfaces(shared: Path, folder: Path) -> None:
     """Milliseconds an image for two steps of each attack, on Cascade R-CNN."""
     import detattack.hooks  # noqa: F401
     from detattack import Attacker
+    from detattack.core.corruptions import CORRUPTIONS
     from detattack.data import coco, visdrone
     from detattack.data.images import read_picture
     from detattack.detection.attacks import ATTACKS
@@ -58,7 +59,8 @@ def interfaces(shared: Path, folder: Path) -> None:
     model, data = options["model"][0], visdrone.load(subset, None)
     (folder / "val.json").write_text(json.dumps(coco.as_coco(data, folder)))
     settings = ["--model", model, "--config", options["config"], "--data", subset, "--steps=2", "--quiet"]
-    command("det", *settings, "--attack", ",".join(ATTACKS), "--out", folder / "run")
+    attacks = [name for name in ATTACKS if name not in CORRUPTIONS or name == "fog"]  # which stands for all fifteen
+    command("det", *settings, "--attack", ",".join(attacks), "--out", folder / "run")
     config = Config.fromfile(options["config"])
     config.test_dataloader.dataset.data_root, config.test_evaluator.ann_file = str(folder), str(folder / "val.json")
     config.update(load_from=str(model), work_dir=str(folder), log_level="ERROR")
@@ -67,7 +69,7 @@ def interfaces(shared: Path, folder: Path) -> None:
     for result in json.loads((folder / "run/report.json").read_text())["results"]:
         name, times = result["attack"], [result["seconds"]["attack"]]
         if not ATTACKS[name].fit:
-            given = {"attack": name} | ({} if name == "noise" else {"steps": 2})
+            given = {"attack": name} | ({"steps": 2} if "steps" in ATTACKS[name].reads else {})
             times.append(seconds(partial(Attacker(model, config=options["config"], **given), pictures), 0))
             config.custom_hooks = [{"type": "AttackHook", **given}]
             times.append(seconds(Runner.from_cfg(config).test, 0))
