@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from detattack.core.boxes import Detections, extent, iou
+from detattack.core.boxes import MATCHING_IOU, Detections, extent, iou
 from detattack.core.pixels import Size
 from detattack.data.class_names import plain, position
 
 FATES = ("kept", "mislabelled", "vanished", "fabricated")
-SAME_OBJECT_IOU = 0.5
-"""Two detections that overlap by this much are of one object."""
 NO_CLASS = -1
 
 
@@ -24,11 +22,11 @@ def fates(clean: Detections, attacked: Detections) -> tuple[np.ndarray, np.ndarr
     the clean image (a van under a car) is kept for as long as its own class is still detected, so that an unchanged
     image has no casualties.
     """
-    close = iou(clean.shapes, attacked.shapes) >= SAME_OBJECT_IOU
+    close = iou(clean.shapes, attacked.shapes) >= MATCHING_IOU
     if not close.size:
         return np.full(len(clean), NO_CLASS), np.ones(len(attacked), bool)
     after = np.where(close.any(1), _best_label(close, attacked), NO_CLASS)
-    outscored = _best_label(iou(clean.shapes, clean.shapes) >= SAME_OBJECT_IOU, clean) != clean.labels
+    outscored = _best_label(iou(clean.shapes, clean.shapes) >= MATCHING_IOU, clean) != clean.labels
     still_there = (close & (clean.labels[:, None] == attacked.labels)).any(1)
     return np.where(outscored & still_there, clean.labels, after), close.sum(0) == 0
 
@@ -51,7 +49,7 @@ def assigned_labels(clean: Detections, assigned: list[list], size: Size, names: 
     corners, old, new = zip(*((corners, plain(old), position(new, names)) for *corners, old, new in assigned))
     overlap = iou(clean.boxes, np.array(corners) * extent(size))
     same_class = np.array([plain(names[label]) for label in clean.labels])[:, None] == np.array(old)
-    close, labels = overlap >= SAME_OBJECT_IOU, np.array([NO_CLASS if label is None else label for label in new])
+    close, labels = overlap >= MATCHING_IOU, np.array([NO_CLASS if label is None else label for label in new])
     return np.where(close.any(1), labels[(close * (overlap + same_class)).argmax(1)], NO_CLASS)
 
 

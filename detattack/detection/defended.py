@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
-from detattack.core.boxes import Detections, extent, iou, sides
+from detattack.core.boxes import MATCHING_IOU, Detections, extent, iou, sides
 from detattack.core.defences import Defence
 from detattack.core.pixels import Picture, to_pictures, to_tensor
 from detattack.core.randomness import Randomness
 from detattack.detection.adapters.base import Predictor, predictions
 
-_SAME_OBJECT_IOU = 0.5
 _MOST_POOLED = 10_000
 _CANDIDATES_PER_SLOT = 4
 """Voting reorders the pooled boxes, so it is done for this many times as many as are kept."""
@@ -46,11 +45,11 @@ def predict(
 def _vote(ballots: list[Detections]) -> Detections:
     """Pool the draws' boxes by NMS. Each survivor scores the mean, over the draws, of its best match there."""
     pooled, most = Detections.joined(ballots).best_first()[:_MOST_POOLED], max(map(len, ballots))
-    kept = batched_nms(*map(torch.tensor, (pooled.boxes, pooled.scores, pooled.labels)), _SAME_OBJECT_IOU)
+    kept = batched_nms(*map(torch.tensor, (pooled.boxes, pooled.scores, pooled.labels)), MATCHING_IOU)
     leaders = pooled[kept[: _CANDIDATES_PER_SLOT * most].numpy()]
 
     def best_match(found: Detections) -> np.ndarray:
-        same = (iou(leaders.shapes, found.shapes) >= _SAME_OBJECT_IOU) & (leaders.labels[:, None] == found.labels)
+        same = (iou(leaders.shapes, found.shapes) >= MATCHING_IOU) & (leaders.labels[:, None] == found.labels)
         return (same * found.scores).max(1, initial=0)
 
     scores = np.mean([best_match(found) for found in ballots], 0)
