@@ -91,7 +91,7 @@ ATTACKS = {
         run=_descending(Transfer()),
         recipe=Transfer().recipe,
         reads=_STEPS_AND_TARGETS,
-        revision=3,
+        revision=2,
     ),
     "osfd": Attack(
         summary="published transfer attack: distort the backbone's features (reconstruction)",

@@ -16,14 +16,14 @@ class Transfer(Untargeted):
         stretch: each axis is stretched by up to exp(±`stretch`).
         degrees: the largest turn.
         gain: the brightness is multiplied by up to exp(±`gain`).
-        steps: their number.
+        steps: their number. Twice as many gain next to nothing.
         first_step: its length, in budgets. They shrink evenly to `last_step`.
     """
 
     stretch: float = 0.2
     degrees: float = 10
     gain: float = 0.3
-    steps: int = 120
+    steps: int = 60
     first_step: float = 1
     last_step: float = 0.3
     decay: float = 1
