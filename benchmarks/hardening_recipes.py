@@ -70,8 +70,8 @@ def output_error(original: Any, maps: Sequence[Tensor], seen: dict[str, Tensor])
     ours, least = (
         F.binary_cross_entropy_with_logits(each["scores"], scores, reduction="sum") for each in (seen, wanted)
     )
-    bins = (each["boxes"].unflatten(1, (4, -1)).log_softmax(2) for each in (seen, wanted))
-    boxes, weights = F.kl_div(*bins, log_target=True, reduction="none").sum(2).mean(1), scores.amax(1)
+    bins, wanted_bins = (each["boxes"].unflatten(1, (4, -1)).log_softmax(2) for each in (seen, wanted))
+    boxes, weights = F.kl_div(bins, wanted_bins, log_target=True, reduction="none").sum(2).mean(1), scores.amax(1)
     return (ours - least + (boxes * weights).sum()) / weights.sum().clamp(min=1)
 
 
@@ -86,7 +86,7 @@ def train(recipe: str, settings: HardeningSettings, images: Images, passes: int)
         detector = adapt_in_training(network, stored.training)
     optimiser = free_optimiser(network) if recipe == "free" else optimiser_for(network)
     attacks = [
-        Hardening(**attack_options(settings) | {"attack": name, "step_size": 2 * settings.eps})
+        Hardening(**{**attack_options(settings), "attack": name, "step_size": 2 * settings.eps})
         for name in OBJECTIVES[: None if recipe == "mixed" else 1]
     ]
     average = {name: value.clone() for name, value in network.state_dict().items()}

@@ -71,7 +71,7 @@ def _docstring(described: Any, *, takes_options: bool) -> str:
         return f"| {_COLUMNS[found[1]]} | meaning |\n|---|---|\n{rows}"
 
     own = [described, described.__init__] if inspect.isclass(described) and takes_options else [described]
-    return _BLOCK.sub(block, "\n\n".join(inspect.cleandoc(each.__doc__) for each in own)).strip()
+    return _BLOCK.sub(block, "\n\n".join(inspect.cleandoc(each.__doc__ or "") for each in own)).strip()
 
 
 def described(name: str) -> tuple[inspect.Signature | None, str]:
