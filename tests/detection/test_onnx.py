@@ -178,8 +178,8 @@ def test_it_is_a_victim_and_is_scored_under_noise_but_has_no_gradient(trained, s
 
 
 def test_it_is_a_victim_beside_a_model_on_a_gpu(trained, cards, detect):
-    report = detect(victim=trained, device="1", attack="vanishing", eps=32 / 255, steps=4, limit=1)
-    assert report["adversarial"]["detections"] < report["clean"]["detections"] / 2
+    report = detect(victim=trained, device="1", steps=4, limit=1)
+    assert report["clean"]["ap50"] > 0.7 and report["adversarial"]["ap50"] < 0.3
 
 
 def test_a_missing_extra_is_named(monkeypatch):
