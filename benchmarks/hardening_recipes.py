@@ -48,7 +48,7 @@ AVERAGING = 3
 
 
 def batches(examples: Examples) -> Iterator[list[Example]]:
-    loader: Any = examples.loader(BATCH, Ranks(), list, on_gpu=False)
+    loader: Any = examples.loader(BATCH, Ranks(), list)
     for epoch in itertools.count():
         loader.sampler.set_epoch(epoch)
         yield from loader

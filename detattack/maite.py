@@ -14,7 +14,7 @@ from detattack.detection.adapters.base import Predictor
 from detattack.detection.adapters.wrapped import Names, wrap_predictor
 from detattack.errors import InputError
 
-Batch = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]
+type Batch = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]
 """Images, targets and metadata, one of each for every datum."""
 
 

@@ -5,14 +5,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from detattack import parsers
 from detattack.errors import InputError, flag, unknown
 from detattack.parsers import Parser, Several, fraction, one_of, path, share, switch, whole
 from detattack.settings import USUAL_CONFIDENCE, Model
-
-F = TypeVar("F", bound=Callable)
 
 MODEL_SETTINGS = tuple(setting.name for setting in fields(Model) if setting.name not in ("source", "name"))
 """The options that each model may also have for itself."""
@@ -264,7 +262,7 @@ class Options:
     quiet: bool = _option(False, switch, f"{_RUNS} train-cls demo harden", "no progress bar")
 
     @classmethod
-    def of(cls, command: str, given: Mapping[str, Any]) -> "Options":
+    def of(cls, command: str, given: Mapping[str, Any]) -> Options:
         """Check and convert what the user gave for `command`, typed or as text."""
         options = cls(**parse_options(command, given))
         options.check_budget()
@@ -363,7 +361,7 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float | str) else type(value).__name__
 
 
-def documented(command: str) -> Callable[[F], F]:
+def documented[F: Callable](command: str) -> Callable[[F], F]:
     """A decorator that ends a function's docstring with the options of `command`, so that `help` lists them."""
 
     def decorate(function: F) -> F:

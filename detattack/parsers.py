@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Parser = Callable[[Any], Any]
+type Parser = Callable[[Any], Any]
 """Returns the typed value, or raises a ValueError whose text completes "--option VALUE ..."."""
 
 _LARGEST_WHOLE = 2**31 - 1
@@ -40,7 +40,7 @@ def fraction(value: Any) -> float:
     top, slash, bottom = text(value).partition("/")
     try:
         result = float(top) / float(bottom if slash else 1)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise ValueError("is not a number such as 0.03 or 8/255") from None
     if not 0 <= result < math.inf:
         raise ValueError("must be finite and not negative")

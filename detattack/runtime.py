@@ -32,7 +32,7 @@ def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
 
 def usable_processors() -> int:
     """How many logical processors this process may run on."""
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+    return os.process_cpu_count() or 1
 
 
 def _lowered_by_ultralytics() -> bool:

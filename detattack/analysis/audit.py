@@ -15,7 +15,7 @@ from detattack.analysis.worst_case import Analysis
 from detattack.core.defences import Defence
 from detattack.runs.condition import CONTROL, CORRUPTED, LADDER, LINF, Condition
 
-Figures = dict[str, Any]
+type Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Reading:
     kept: np.ndarray
 
     @classmethod
-    def of(cls, analysis: Analysis, condition: Condition, model: int) -> "Reading":
+    def of(cls, analysis: Analysis, condition: Condition, model: int) -> Reading:
         """From the `analysis` of a `condition` on the `model` at a position."""
         result, scorer = analysis.result(condition, model), analysis.scorers[model]
         leaves = condition.leaves() if condition.part == LADDER else ()

@@ -52,7 +52,7 @@ class BreakingPoint:
     beyond: bool = False
 
     @classmethod
-    def of(cls, psnr: Sequence[float], left: np.ndarray, resampled: np.ndarray) -> "BreakingPoint":
+    def of(cls, psnr: Sequence[float], left: np.ndarray, resampled: np.ndarray) -> BreakingPoint:
         """From the rungs, the share that each leaves, and (resample, rung) the same on each resample."""
         (point,), samples = crossings(psnr, left[None]), crossings(psnr, resampled).clip(psnr[-1], psnr[0])
         if np.isfinite(point):
@@ -73,7 +73,7 @@ class BreakingPoint:
             "beyond": self.beyond,
         }
 
-    def minus(self, other: "BreakingPoint", bootstrap: Bootstrap) -> dict[str, Any]:
+    def minus(self, other: BreakingPoint, bootstrap: Bootstrap) -> dict[str, Any]:
         """The `difference` from another model's in dB, and its paired `interval`. Lower is the tougher."""
         difference = None if self.psnr is None or other.psnr is None else self.psnr - other.psnr
         return {"difference": difference, "interval": bootstrap.interval(self.resampled - other.resampled, difference)}

@@ -26,7 +26,7 @@ class Verdicts:
     truth: np.ndarray
 
     @classmethod
-    def of(cls, found: Sequence[Prediction]) -> "Verdicts":
+    def of(cls, found: Sequence[Prediction]) -> Verdicts:
         """From stored predictions."""
         predicted, confidence, truth = np.stack(found).T
         return cls(predicted.astype(int), confidence, truth)

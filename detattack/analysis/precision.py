@@ -36,7 +36,7 @@ class Matches:
         truths: Sequence[Truth],
         classes: Sequence[ScoredClass],
         protocol: str = "coco",
-    ) -> "Matches":
+    ) -> Matches:
         """Match a data set.
 
         Args:

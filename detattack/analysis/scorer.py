@@ -57,7 +57,7 @@ class ObjectTable:
     boxes: np.ndarray | None = None
     areas: np.ndarray | None = None
 
-    def __getitem__(self, index: Any) -> "ObjectTable":
+    def __getitem__(self, index: Any) -> ObjectTable:
         parts: Any = [None if part is None else part[index] for part in vars(self).values()]
         return ObjectTable(*parts)
 

@@ -31,7 +31,7 @@ class Result:
     success: Success
     records: list[Record]
     sources: list[Condition]
-    candidates: Mapping[str, "Result"] = field(default_factory=dict)
+    candidates: Mapping[str, Result] = field(default_factory=dict)
     chosen: str | None = None
 
 

@@ -11,7 +11,7 @@ from detattack.classification.job import ChipJob
 from detattack.core.budgets import confine
 from detattack.core.evolution import Evolved, evolve
 
-Painter = Callable[[Tensor, int], Tensor]
+type Painter = Callable[[Tensor, int], Tensor]
 """From (member, gene) values and a chip's position, the members' images."""
 
 USUAL_QUERIES = 2000

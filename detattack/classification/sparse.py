@@ -10,7 +10,7 @@ from detattack.classification.search import USUAL_QUERIES, search
 from detattack.core.budgets import confine
 from detattack.core.loop import Perturbed
 
-Round = Callable[[Tensor, list[int], Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor | int]]
+type Round = Callable[[Tensor, list[int], Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor | int]]
 """From images, their positions, two gradients, the free pixels and how many may be taken: new images, the pixels
 that were taken, and the queries spent."""
 

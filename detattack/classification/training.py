@@ -77,7 +77,7 @@ def train(
         preprocessing = Preprocessing(mean=mean.tolist(), std=std.clamp(min=1e-3).tolist(), crop=crop, chip=side)
         preprocessing(chips[:1].float())  # refuses chips smaller than the crop
         network = build(arch, classes, chips.shape[1]).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=torch.__version__ >= "2.4")
+        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
         batches = max(1, len(taught) // batch)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=max(epochs * batches, 10))
         # A GPU holds the chips, so that no step waits for them. It has TF32, and autocast would only add kernels.

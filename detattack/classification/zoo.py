@@ -80,7 +80,7 @@ def _about(path: Path) -> dict | None:
     try:
         with safe_open(path, "pt") as file:
             return json.loads((file.metadata() or {})["detattack"])
-    except (OSError, SafetensorError, KeyError, ValueError):
+    except OSError, SafetensorError, KeyError, ValueError:
         return None
 
 

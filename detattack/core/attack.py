@@ -20,7 +20,7 @@ from detattack.core.transforms import Partners
 from detattack.errors import InputError, flag, unknown
 from detattack.settings import AttackSettings
 
-Weights = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 
 
 class Capability(Enum):

@@ -67,7 +67,7 @@ class Detections:
         self.oriented = None if oriented is None else _column("oriented", oriented, (count, 5), np.float32)
 
     @classmethod
-    def of(cls, found: Any) -> "Detections":
+    def of(cls, found: Any) -> Detections:
         """Detections from rows of x1, y1, x2, y2, score and class. Detections themselves pass unchanged.
 
         Args:
@@ -88,13 +88,13 @@ class Detections:
         return cls.unpacked(rows)
 
     @classmethod
-    def unpacked(cls, table: np.ndarray) -> "Detections":
+    def unpacked(cls, table: np.ndarray) -> Detections:
         """The reverse of `packed`."""
         oriented = table[:, ROW_COLUMNS:] if table.shape[1] > ROW_COLUMNS else None
         return cls(table[:, :4], table[:, 4], table[:, 5], oriented)
 
     @classmethod
-    def joined(cls, parts: Sequence["Detections"]) -> "Detections":
+    def joined(cls, parts: Sequence[Detections]) -> Detections:
         """The detections of all the `parts`, of which there must be at least one."""
         return cls.unpacked(np.concatenate([part.packed() for part in parts]))
 
@@ -109,19 +109,19 @@ class Detections:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __getitem__(self, index: Any) -> "Detections":
+    def __getitem__(self, index: Any) -> Detections:
         oriented = None if self.oriented is None else self.oriented[index]
         return Detections(self.boxes[index], self.scores[index], self.labels[index], oriented)
 
-    def best_first(self) -> "Detections":
+    def best_first(self) -> Detections:
         """The detections by falling score. Equal scores keep their order."""
         return self[np.argsort(-self.scores, kind="stable")]
 
-    def confident(self, threshold: float) -> "Detections":
+    def confident(self, threshold: float) -> Detections:
         """The detections that reach the score `threshold` and have an area."""
         return self[(self.scores >= threshold) & (sides(self.boxes) > 0).all(1)]
 
-    def moved(self, scale: ArrayLike = (1, 1), shift: ArrayLike = (0, 0)) -> "Detections":
+    def moved(self, scale: ArrayLike = (1, 1), shift: ArrayLike = (0, 0)) -> Detections:
         """The detections with x and y multiplied by `scale`, and then `shift` added to them."""
         factor, offset = np.array(scale, np.float32), np.array(shift, np.float32)
         oriented = self.oriented
@@ -129,7 +129,7 @@ class Detections:
             oriented = _around_outlines(outlines(torch.tensor(oriented)) * torch.tensor(factor) + torch.tensor(offset))
         return replace(self, boxes=self.boxes * np.tile(factor, 2) + np.tile(offset, 2), oriented=oriented)
 
-    def clipped(self, size: Size) -> "Detections":
+    def clipped(self, size: Size) -> Detections:
         """The detections with their upright boxes cut to a picture of `size`."""
         return replace(self, boxes=self.boxes.clip(0, extent(size)))
 
@@ -166,7 +166,7 @@ class Objects:
     outlines: Tensor | None = None
 
     @classmethod
-    def as_fractions(cls, found: Detections, size: Size, device: torch.device) -> "Objects":
+    def as_fractions(cls, found: Detections, size: Size, device: torch.device) -> Objects:
         """From detections in the pixels of a picture of `size`."""
         boxes, scores, labels = (
             torch.tensor(part, device=device) for part in (found.boxes, found.scores, found.labels)
@@ -175,12 +175,12 @@ class Objects:
         return cls(boxes, scores, labels, points).mapped(lambda corners: corners / constant(extent(size), corners))
 
     @classmethod
-    def joined(cls, parts: Sequence["Objects"]) -> "Objects":
+    def joined(cls, parts: Sequence[Objects]) -> Objects:
         """The objects of all the `parts`, of which there must be at least one."""
         return cls._combined(parts, torch.cat)
 
     @classmethod
-    def padded(cls, images: Sequence["Objects"]) -> "Objects":
+    def padded(cls, images: Sequence[Objects]) -> Objects:
         """The objects of several `images`, a row for each. Rows end in one or more empty boxes with a score of 0."""
         longest = max(map(len, images)) + 1
 
@@ -190,7 +190,7 @@ class Objects:
         return cls._combined(images, stacked)
 
     @classmethod
-    def _combined(cls, parts: Sequence["Objects"], combine: Callable[[list[Tensor]], Tensor]) -> "Objects":
+    def _combined(cls, parts: Sequence[Objects], combine: Callable[[list[Tensor]], Tensor]) -> Objects:
         """An image without objects has no outlines either, and does not take away those of the others."""
         blank = parts[0].boxes.new_zeros(0, 4, 2)
         points = [blank if part.outlines is None else part.outlines for part in parts]
@@ -210,18 +210,18 @@ class Objects:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __getitem__(self, index: Any) -> "Objects":
+    def __getitem__(self, index: Any) -> Objects:
         points = None if self.outlines is None else self.outlines[index]
         return Objects(self.boxes[index], self.scores[index], self.labels[index], points)
 
-    def mapped(self, move: Callable[[Tensor], Tensor]) -> "Objects":
+    def mapped(self, move: Callable[[Tensor], Tensor]) -> Objects:
         """The objects in other coordinates. `move` maps corners, and sees each point as a box of no size."""
         points = self.outlines
         if points is not None:
             points = move(points.flatten(-3, -2).tile(2))[..., :2].reshape(points.shape)
         return replace(self, boxes=move(self.boxes), outlines=points)
 
-    def with_area(self) -> "Objects":
+    def with_area(self) -> Objects:
         """The objects whose boxes have a width and a height."""
         return self[(sides(self.boxes) > 0).all(1).nonzero()[:, 0]]
 

@@ -13,7 +13,7 @@ from detattack.core.devices import sent
 from detattack.core.pixels import per_image, whole_levels
 from detattack.core.randomness import Randomness
 
-Projection = Callable[[Tensor], Tensor]
+type Projection = Callable[[Tensor], Tensor]
 
 _SLACK = 1e-3
 """In grey levels: a float32 value this close to a whole level is that level."""
@@ -62,10 +62,10 @@ class Budget(Protocol):
     def eps(self) -> float:
         """The radius really used."""
 
-    def scaled(self, factor: float) -> "Budget":
+    def scaled(self, factor: float) -> Budget:
         """The budget of the same norm with `factor` times the radius."""
 
-    def on(self, values: int) -> "Budget":
+    def on(self, values: int) -> Budget:
         """The budget for a saved image of so many `values`: its pixels times its channels."""
 
     def around(self, clean: Tensor) -> Projection:
@@ -97,10 +97,10 @@ class Linf:
     def eps(self) -> float:
         return math.floor(self.radius * 255 + 1e-4) / 255  # the slack keeps a float32 8/255 at 8 levels
 
-    def scaled(self, factor: float) -> "Linf":
+    def scaled(self, factor: float) -> Linf:
         return Linf(factor * self.eps)
 
-    def on(self, values: int) -> "Linf":
+    def on(self, values: int) -> Linf:
         return self
 
     def around(self, clean: Tensor) -> Projection:
@@ -132,10 +132,10 @@ class L2:
 
     eps: float
 
-    def scaled(self, factor: float) -> "L2":
+    def scaled(self, factor: float) -> L2:
         return type(self)(factor * self.eps)
 
-    def on(self, values: int) -> "L2":
+    def on(self, values: int) -> L2:
         return self
 
     def size(self, change: Tensor) -> Tensor:

@@ -36,15 +36,10 @@ def _constant(values: tuple | float, device: torch.device, dtype: torch.dtype) -
 @contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
     """Switch off autocast for a while, and the TF32 with which a GPU rounds float32 factors to ten bits."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    # From torch 2.9 there are two sets of switches, and reading the older set fails once the newer has been used.
-    switches: list[tuple[Any, str, Any]] = (
-        [(cudnn.conv, "fp32_precision", "ieee"), (matmul, "fp32_precision", "ieee")]
-        if hasattr(cudnn, "conv")
-        else [(cudnn, "allow_tf32", False), (matmul, "allow_tf32", False)]
-    )
+    cudnn: Any = torch.backends.cudnn  # whose `conv` is not in torch's types
+    switches = (cudnn.conv, torch.backends.cuda.matmul) if device.type == "cuda" else ()
     with ExitStack() as restore, torch.autocast(device.type, enabled=False):
-        for owner, name, value in switches if device.type == "cuda" else ():
-            restore.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+        for owner in switches:
+            restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+            owner.fp32_precision = "ieee"
         yield

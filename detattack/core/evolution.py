@@ -8,7 +8,7 @@ from torch import Tensor
 
 from detattack.core.randomness import Randomness
 
-Fitness = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
+type Fitness = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 """From genes (image, member, gene) in [0, 1] and those images' positions: each member's cost, and if it succeeds."""
 
 

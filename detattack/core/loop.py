@@ -16,10 +16,10 @@ from detattack.core.recipes import Recipe
 from detattack.core.rules import State
 from detattack.core.transforms import Partners, View, copies
 
-Objective = Callable[[View], Tensor]
+type Objective = Callable[[View], Tensor]
 """One loss for each image of the view. The loop lowers it."""
 
-Stop = Callable[[Tensor, Tensor], Tensor]
+type Stop = Callable[[Tensor, Tensor], Tensor]
 """Which images are finished, from the current images and their losses."""
 
 _STEPS_BETWEEN_WAITS = 8

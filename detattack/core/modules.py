@@ -4,12 +4,10 @@ import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-M = TypeVar("M", bound=nn.Module)
 
 
 @contextmanager
@@ -31,7 +29,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
 
 
 @torch.inference_mode(False)
-def frozen_copy(model: M, device: torch.device) -> M:
+def frozen_copy[M: nn.Module](model: M, device: torch.device) -> M:
     """A private float32 copy in evaluation mode, with frozen weights."""
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")  # type: ignore[assignment]

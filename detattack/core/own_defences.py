@@ -28,7 +28,7 @@ _SIGNIFICANCE = 5
 _LEAST_MEASURED_PIXELS = 250_000
 """A small image is nudged several times, until this many pixels have been."""
 
-Apply = Callable[[Tensor, Randomness], Tensor]
+type Apply = Callable[[Tensor, Randomness], Tensor]
 
 
 def load_defence(spec: Any, sample: Tensor) -> Defence | None:
@@ -117,7 +117,7 @@ def _has_true_gradient(apply: Apply, sample: Tensor) -> bool:
     leaf = (sample + nudge / 2).requires_grad_()
     try:
         (gradient,) = torch.autograd.grad(apply(leaf, _draw(0)), leaf, effect)
-    except (InputError, RuntimeError):  # it goes through NumPy, or its result hangs on no graph
+    except InputError, RuntimeError:  # it goes through NumPy, or its result hangs on no graph
         return False
     return bool(gradient.isfinite().all() and (gradient * nudge).sum() > _LEAST_EXPLAINED * effect.square().sum())
 

@@ -36,7 +36,7 @@ class Inert:
     entries: dict
     elements: list
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
+    def __new__(cls, *args: Any, **kwargs: Any) -> Inert:
         record = super().__new__(cls)
         record.args, record.state, record.entries, record.elements = args, None, {}, []
         return record

@@ -11,7 +11,7 @@ from torch import Tensor
 Picture = np.ndarray
 """(height, width, channel) uint8; RGB, or one grey channel."""
 
-Size = tuple[int, int]
+type Size = tuple[int, int]
 """Height and width."""
 
 

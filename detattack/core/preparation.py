@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from detattack.core import stem
 from detattack.core.devices import exact_float32
-from detattack.core.modules import M, tensors_in, watching
+from detattack.core.modules import tensors_in, watching
 from detattack.errors import out_of_memory
 
 _OUTPUT_TOLERANCE = 2e-3
@@ -29,7 +29,7 @@ _FIRST_BFLOAT16_GPU = 8, 0
 
 
 @dataclass(frozen=True)
-class Prepared(Generic[M]):
+class Prepared[M: nn.Module]:
     """The copies of a network that an adapter runs.
 
     Args:
@@ -48,21 +48,21 @@ class _Response:
     outputs: list[Tensor]
     gradient: Tensor
 
-    def equals(self, other: "_Response") -> bool:
+    def equals(self, other: _Response) -> bool:
         close = (
             ours.shape == theirs.shape and (ours - theirs).abs().max() <= _OUTPUT_TOLERANCE * theirs.abs().max() + 1e-6
             for ours, theirs in zip(self.outputs, other.outputs)
         )
         return len(self.outputs) == len(other.outputs) and all(close) and self.agrees(other, _LEAST_AGREEMENT)
 
-    def agrees(self, other: "_Response", least: float) -> bool:
+    def agrees(self, other: _Response, least: float) -> bool:
         """Whether the two gradients point the same way, or are both zero."""
         if not other.gradient.any():
             return not self.gradient.any()
         return bool(F.cosine_similarity(self.gradient, other.gradient, 0, eps=1e-300) >= least)
 
 
-def _response(
+def _response[M: nn.Module](
     model: M, run: Callable[[M, Tensor], Any], probe: Tensor, layout: torch.memory_format, differentiable: bool
 ) -> _Response:
     """The outputs on the probe, and the gradient of a fixed random mixture of them."""
@@ -80,7 +80,9 @@ def _response(
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def prepare(model: M, run: Callable[[M, Tensor], Any], probe: Tensor, precision: str | None = "float32") -> Prepared[M]:
+def prepare[M: nn.Module](
+    model: M, run: Callable[[M, Tensor], Any], probe: Tensor, precision: str | None = "float32"
+) -> Prepared[M]:
     """The fastest copies of `model` that give its outputs and its gradient.
 
     Args:
@@ -122,7 +124,7 @@ def prepare(model: M, run: Callable[[M, Tensor], Any], probe: Tensor, precision:
     return Prepared(chosen, chosen if fast is None else fast, layout)
 
 
-def _channels_last(model: M) -> M:
+def _channels_last[M: nn.Module](model: M) -> M:
     own = copy.deepcopy(model)
     for module in own.modules():
         if isinstance(module, nn.Conv2d):
@@ -133,7 +135,7 @@ def _channels_last(model: M) -> M:
     return own
 
 
-def _folded(model: M, run: Callable[[M, Tensor], Any], probe: Tensor) -> M:
+def _folded[M: nn.Module](model: M, run: Callable[[M, Tensor], Any], probe: Tensor) -> M:
     """Fold each BatchNorm into the convolution that feeds it, in place. A pass shows the pairs, in any architecture."""
     makers: dict[int, tuple[nn.Conv2d, Tensor]] = {}
     pairs: Counter[tuple[nn.Conv2d, Any]] = Counter()
@@ -175,10 +177,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether `device` has bfloat16 instructions. Without them bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= _FIRST_BFLOAT16_GPU
-    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def _in_bfloat16(model: M, run: Callable[[M, Tensor], Any], probe: Tensor, layout: torch.memory_format) -> M:
+def _in_bfloat16[M: nn.Module](
+    model: M, run: Callable[[M, Tensor], Any], probe: Tensor, layout: torch.memory_format
+) -> M:
     """A bfloat16 copy, or `model` itself where its first layer does not allow one.
 
     bfloat16 has float32's range, so no gradient underflows.

@@ -17,17 +17,17 @@ class Randomness:
         self.streams = streams
 
     @classmethod
-    def seeded(cls, seed: int, names: Iterable[object]) -> "Randomness":
+    def seeded(cls, seed: int, names: Iterable[object]) -> Randomness:
         """A stream for each of the `names`, decided by it and `seed` alone."""
         digests = (hashlib.sha256(ascii((seed, name)).encode()).digest() for name in names)
         return cls([np.random.default_rng(list(digest)) for digest in digests])
 
     @classmethod
-    def for_purpose(cls, purpose: str, seed: int, names: Iterable[object]) -> "Randomness":
+    def for_purpose(cls, purpose: str, seed: int, names: Iterable[object]) -> Randomness:
         """The same for one `purpose`, so that an attack never sees the draws with which its defence is scored."""
         return cls.seeded(seed, [(purpose, name) for name in names])
 
-    def __getitem__(self, index: Iterable[int]) -> "Randomness":
+    def __getitem__(self, index: Iterable[int]) -> Randomness:
         return Randomness([self.streams[i] for i in index])
 
     def seeds(self) -> list[int]:

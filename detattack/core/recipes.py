@@ -12,7 +12,7 @@ from detattack.core.rules import Rule
 from detattack.core.transforms import Transform
 from detattack.errors import unknown
 
-Schedule = Callable[[int, int, float], float]
+type Schedule = Callable[[int, int, float], float]
 """The step length, from the step's number (0 first), the number of steps and eps."""
 
 
@@ -73,11 +73,11 @@ class Recipe:
         """Whether the model sees the image itself, and the rule each gradient as it is."""
         return not self.transforms and self.smoothing is None
 
-    def then(self, *more: Transform) -> "Recipe":
+    def then(self, *more: Transform) -> Recipe:
         """This recipe with `more` transforms after its own."""
         return replace(self, transforms=self.transforms + more)
 
-    def combined(self, names: Iterable[str]) -> "Recipe":
+    def combined(self, names: Iterable[str]) -> Recipe:
         """This recipe with the named `PARTS`."""
         recipe = self
         for name in names:
@@ -86,7 +86,7 @@ class Recipe:
             recipe = PARTS[name](recipe)
         return recipe
 
-    def overridden(self, steps: int | None, step_size: float | None) -> "Recipe":
+    def overridden(self, steps: int | None, step_size: float | None) -> Recipe:
         """This recipe with the user's settings, where there are any."""
         recipe = self if step_size is None else replace(self, schedule=constant(step_size), l2_schedule=None)
         return recipe if steps is None else replace(recipe, steps=steps)

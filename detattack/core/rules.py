@@ -30,7 +30,7 @@ class State:
     rng: Randomness
 
 
-Rule = Callable[[State], Iterator[Tensor]]
+type Rule = Callable[[State], Iterator[Tensor]]
 
 
 def plain(state: State) -> Iterator[Tensor]:

@@ -15,10 +15,10 @@ from detattack.core.pixels import per_image
 from detattack.core.randomness import Randomness
 from detattack.errors import InputError
 
-Warp = Callable[[Tensor], Tensor]
+type Warp = Callable[[Tensor], Tensor]
 """Where (row, box, 4) boxes went. They are corners, as fractions of the image."""
 
-Partners = Callable[[int, np.random.Generator], Tensor]
+type Partners = Callable[[int, np.random.Generator], Tensor]
 """Draws another image, of another class where there are classes, for the image at a position of the batch."""
 
 
@@ -42,7 +42,7 @@ class View:
     partners: Partners | None = field(default=None, repr=False)
     clean: bool = False
 
-    def showing(self, images: Tensor, warp: Warp | None = None) -> "View":
+    def showing(self, images: Tensor, warp: Warp | None = None) -> View:
         """This view with other `images`. A transform that moved pixels gives the `warp` that moves boxes alike."""
         return replace(self, images=images, warps=(*self.warps, warp) if warp else self.warps, clean=False)
 
@@ -57,7 +57,7 @@ class View:
         return whole if len(whole) == len(self.index) else whole[constant(tuple(self.index), self.images, torch.long)]
 
 
-Transform = Callable[[View], Iterator[View]]
+type Transform = Callable[[View], Iterator[View]]
 
 
 def copies(view: View, transforms: Sequence[Transform]) -> Iterator[View]:

@@ -27,7 +27,7 @@ SLIGHT_OVERHANG, GROSS_OVERHANG = 0.02, 0.25
 MOST_FAR_OUTSIDE = 0.2
 """A set with more such boxes is misread. Corners taken for sizes put about half of them there."""
 
-Id = int | str
+type Id = int | str
 
 
 class Row(NamedTuple):
@@ -75,7 +75,7 @@ class Truth:
     """Centre x, centre y, width, height and angle in radians of each object; `boxes` then holds upright ones."""
 
     @classmethod
-    def of(cls, rows: Sequence[Row], where: object) -> "Truth":
+    def of(cls, rows: Sequence[Row], where: object) -> Truth:
         """Sorts rows into objects and ignored regions.
 
         Args:
@@ -99,7 +99,7 @@ class Truth:
         keep[keep] = ~covered(boxes[keep], regions)
         return cls(boxes, table[:, 4].astype(int), table[:, 5] > 0, areas, regions, degenerate, oriented).only(keep)
 
-    def only(self, keep: np.ndarray) -> "Truth":
+    def only(self, keep: np.ndarray) -> Truth:
         """The same image with fewer objects.
 
         Args:
@@ -151,7 +151,7 @@ class DetectionSet:
     """The value that means white in the set's deep images; None where all are 8-bit."""
 
     @classmethod
-    def unlabelled(cls, taken: Taken) -> "DetectionSet":
+    def unlabelled(cls, taken: Taken) -> DetectionSet:
         """A set of images alone.
 
         Args:
@@ -162,7 +162,7 @@ class DetectionSet:
     @classmethod
     def labelled(
         cls, taken: Taken, truths: Sequence[Truth], classes: Sequence[str], class_ids: Sequence[Id], source: Path
-    ) -> "DetectionSet":
+    ) -> DetectionSet:
         """A set whose boxes have been checked against their images.
 
         Args:
@@ -178,7 +178,7 @@ class DetectionSet:
         data = replace(cls.unlabelled(taken), classes=list(classes), class_ids=list(class_ids), truths=truths)
         return data.noting(*notes)
 
-    def noting(self, *notes: str) -> "DetectionSet":
+    def noting(self, *notes: str) -> DetectionSet:
         """The same set with further remarks.
 
         Args:

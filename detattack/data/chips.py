@@ -44,7 +44,7 @@ class Chips:
         """What the reader of a report should know about this data."""
         return list(self.notes)
 
-    def cropped(self, side: int | None) -> "Chips":
+    def cropped(self, side: int | None) -> Chips:
         """The same chips, read as their central `side` pixels. Chip sizes give MSTAR's classes away.
 
         Args:

@@ -15,7 +15,7 @@ ALIASES = {
 ANY_OBJECT = "item"
 """What ultralytics and YOLOv5 call the one class of a model that was trained with `single_cls`."""
 
-Group = tuple[list[int], list[int]]
+type Group = tuple[list[int], list[int]]
 """Positions among the model's classes and among the data's, which are scored as one class."""
 
 

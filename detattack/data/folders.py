@@ -69,7 +69,7 @@ class Contents:
     """The images of the splits that are not wanted."""
 
     @classmethod
-    def of(cls, folder: Path) -> "Contents":
+    def of(cls, folder: Path) -> Contents:
         """Lists a folder.
 
         Args:
@@ -94,7 +94,7 @@ class Contents:
         """The splits that the folder states."""
         return sorted({str(splits.mentioned(name)) for name in set(self._markers().values())})
 
-    def only(self, split: str, own: Path | None) -> "Contents":
+    def only(self, split: str, own: Path | None) -> Contents:
         """The files of one split, and the label files that are for all.
 
         Args:

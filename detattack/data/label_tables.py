@@ -29,7 +29,7 @@ _FLAG_COLUMNS = {
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s.,']\d{3})+")
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
-Cells = tuple[str, list[str]]
+type Cells = tuple[str, list[str]]
 """Where a row stands, and its cells."""
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from detattack.data import depth
 from detattack.data.files import name_files, once
@@ -15,8 +15,6 @@ from detattack.errors import InputError, some
 
 PROBE = 200
 """How many files, spread evenly over a whole set, are asked about what must not depend on the subset."""
-
-T = TypeVar("T")
 
 
 class Taken(NamedTuple):
@@ -100,7 +98,7 @@ def distinct(paths: Sequence[Path], preferred: Container[Path] = ()) -> tuple[li
     return files, [f"Left out, as further paths to images that the set has already: {some(repeats)}."] * bool(repeats)
 
 
-def spread(values: Sequence[T], count: int | None) -> list[T]:
+def spread[T](values: Sequence[T], count: int | None) -> list[T]:
     """Values at even steps.
 
     Args:

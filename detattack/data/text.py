@@ -172,7 +172,7 @@ def number(value: Any, where: str) -> float:
     """
     try:
         result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         result = math.nan
     except OverflowError:
         result = math.inf

@@ -14,7 +14,7 @@ from detattack.detection.canvas import SampledCanvas
 from detattack.detection.surrogate import Surrogate
 from detattack.detection.tiling import over_tiles
 
-ObjectiveFactory = Callable[[Surrogate], Objective]
+type ObjectiveFactory = Callable[[Surrogate], Objective]
 """Makes the objective for one detector."""
 
 

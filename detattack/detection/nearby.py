@@ -17,7 +17,7 @@ _SCORE_WEIGHT = 0.3
 _CPU_PAIRS, _GPU_PAIRS = 2**20, 2**26
 """The pairs of an object and a candidate that are compared at a time, if one image has no more."""
 
-Comparison = Callable[[Tensor, Tensor, Objects], tuple[Tensor, ...]]
+type Comparison = Callable[[Tensor, Tensor, Objects], tuple[Tensor, ...]]
 """Draws conclusions from some images' (row, object, candidate) IoU, their logits, and their padded objects."""
 
 
@@ -58,7 +58,7 @@ class Neighbourhoods:
     overlap: Tensor
 
     @classmethod
-    def gather(cls, head: Candidates, objects: Objects, index: Tensor) -> "Neighbourhoods":
+    def gather(cls, head: Candidates, objects: Objects, index: Tensor) -> Neighbourhoods:
         """Those of `head` that the (row, object, candidate) `index` names for the `objects`."""
         overlap = overlaps(head.shapes_of(objects)[:, :, None], picked(head.shapes, index))
         return cls(own_class(head, objects)[:, :, None], picked(head.logits, index), overlap)

@@ -59,7 +59,7 @@ class Surrogate:
         return [Objects.as_fractions(found, self.size, self.detector.device) for found in self.find()]
 
     @cached_property
-    def tiles(self) -> list["Tile"]:
+    def tiles(self) -> list[Tile]:
         """For a tiled detector, a surrogate for each tile. This one then stands for the pass on the whole frame."""
         return [Tile(self, window) for window in self.detector.tiles(self.size)]
 

@@ -21,7 +21,7 @@ from detattack.runs.ranks import Ranks
 from detattack.settings import HardeningSettings
 
 Weights = Mapping[str, Tensor]
-Serialiser = Callable[[Weights, dict[str, Any]], bytes]
+type Serialiser = Callable[[Weights, dict[str, Any]], bytes]
 """Returns the original's checkpoint with other weights, and with a record of how they were made."""
 
 _STATE = "state/training.pt"
@@ -100,7 +100,7 @@ class Course:
 
     def loader(self, collate: Callable[[Sequence[Example]], object]) -> DataLoader:
         """This rank's examples, in the batches that `collate` makes. Its sampler must be told each epoch."""
-        return self._examples.loader(self.batch, self.ranks, collate, on_gpu=self.device.type == "cuda")
+        return self._examples.loader(self.batch, self.ranks, collate)
 
     def begin(self, network: nn.Module) -> torch.optim.Optimizer:
         """Give a `network` the last finished epoch's weights, and return its optimiser, which sets its own rate."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from detattack.core.randomness import Randomness
 from detattack.data.annotations import DetectionSet
 from detattack.detection.adapters.base import YOLO_GREY, Detector
 from detattack.runs.ranks import Ranks
+from detattack.runtime import usable_processors
 
 _ZOOM = 0.8, 1.3
 """The range of a view's scale, round the one at which the detector predicts."""
@@ -28,8 +30,8 @@ _STRIDE = 64
 _LARGE_OBJECT, _CONTEXT = 0.99, 2
 """A view is at least this many times as long as the object at this quantile of length."""
 _GREY = round(YOLO_GREY * 255)
-_GPU_READERS = 4
-"""Processes that decode images for a GPU. On a CPU they would only take cores from the training."""
+_MOST_READERS = 8
+"""Threads that make the views. Worker processes would import the user's script again, and so run it again."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,11 @@ class Examples(Dataset[Example]):
         objects = objects[areas(objects.boxes) > _LEAST_VISIBLE * areas(whole.boxes)]
         return _mirrored(picture, objects) if rng.random() < 0.5 else Example(picture, objects)
 
+    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> list[Example]:
+        """The views for a batch of `keys`, made side by side."""
+        with ThreadPoolExecutor(min(usable_processors(), _MOST_READERS)) as readers:
+            return list(readers.map(self.__getitem__, keys))
+
     def _unlabelled(self, position: int) -> Detections:
         """Ignored regions and crowds. They hold objects without labels, which must not be taught as background."""
         assert self._data.truths is not None
@@ -102,23 +109,20 @@ class Examples(Dataset[Example]):
         boxes = np.concatenate([truth.regions, truth.boxes[truth.crowd]])
         return Detections(boxes, np.ones(len(boxes)), np.zeros(len(boxes)))
 
-    def loader(
-        self, batch: int, ranks: Ranks, collate: Callable[[Sequence[Example]], object], *, on_gpu: bool
-    ) -> DataLoader:
+    def loader(self, batch: int, ranks: Ranks, collate: Callable[[Sequence[Example]], object]) -> DataLoader:
         """One rank's share of the views. Call its `sampler.set_epoch` before each epoch.
 
         Args:
             batch: the views in each of this rank's steps.
             ranks: the processes that train together.
             collate: turns views into what the trainer takes.
-            on_gpu: whether the training leaves the processor's cores free for reading.
         """
         order = _Order(self, ranks.count, ranks.rank, seed=self._seed)
-        return DataLoader(self, batch, sampler=order, collate_fn=collate, num_workers=_GPU_READERS * on_gpu)
+        return DataLoader(self, batch, sampler=order, collate_fn=collate)
 
 
 class _Order(DistributedSampler):
-    """Tells the data set the epoch with each index, since it may live in another process."""
+    """Tells the data set the epoch with each index."""
 
     def __iter__(self) -> Iterator[Any]:
         return ((self.epoch, index) for index in super().__iter__())

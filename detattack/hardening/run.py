@@ -27,7 +27,7 @@ from detattack.runs.identity import digest, identity
 from detattack.runs.ranks import Ranks
 from detattack.settings import DataSettings, HardeningSettings, Model
 
-Audit = Callable[[tuple[Model, ...], DataSettings, Path], Report]
+type Audit = Callable[[tuple[Model, ...], DataSettings, Path], Report]
 """Audits models on some images, into a folder."""
 
 _PATIENCE = timedelta(hours=3)

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from detattack.core.pixels import Picture
 from detattack.reports.examples import HUE_STEP, Captions
 
-Entry = dict[str, Any]
+type Entry = dict[str, Any]
 
 _PIXELS_PER_LINE, _PIXELS_PER_POINT = 700, 110
 """Lines and letters grow with the picture's long side, so that they can be read when it is shown reduced."""

@@ -16,9 +16,9 @@ from detattack.data.images import encode, read_picture
 
 FILE = "examples.json"
 
-Caption = tuple[str, list[tuple[list[list[float]], str]]]
+type Caption = tuple[str, list[tuple[list[list[float]], str]]]
 """A line of text, and the corner points and class of each box."""
-Zoom = tuple[list[float], str]
+type Zoom = tuple[list[float], str]
 """An object's corners, and a caption."""
 
 HUE_STEP = 137.5

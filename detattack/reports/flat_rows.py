@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _TABLES = ("per_class", "asr_per_class", "confusion", "detections_by_confidence")
 """Blocks with an entry for each class or threshold, which would swamp a row."""

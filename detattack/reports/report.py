@@ -23,7 +23,7 @@ from detattack.runs.finished import FinishedRun
 from detattack.runs.folder import FORMAT
 from detattack.runs.ledger import ATTACK, Record, image_path
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _LIBRARIES = (
     "torch",

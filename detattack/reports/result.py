@@ -33,7 +33,7 @@ class Report(dict[str, Any]):
         super().__init__(content)
         self.folder = Path(folder or self["settings"]["out"]).resolve()
 
-    def copy(self) -> "Report":
+    def copy(self) -> Report:
         """A shallow copy, of the same folder."""
         return Report(self, self.folder)
 
@@ -81,7 +81,7 @@ class Report(dict[str, Any]):
     def __repr__(self) -> str:
         try:
             lines = summary(self | {"settings": self["settings"] | {"out": self.folder}}).splitlines()
-        except (LookupError, TypeError):  # the dict is the user's to change
+        except LookupError, TypeError:  # the dict is the user's to change
             return super().__repr__()
         if (hidden := len(lines) - _FIRST_LINES - _LAST_LINES) > 1:
             lines[_FIRST_LINES:-_LAST_LINES] = [f"... {hidden} more lines; rows() gives all the results"]

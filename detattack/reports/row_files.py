@@ -15,7 +15,7 @@ from detattack.errors import InputError, some, unknown
 from detattack.runs.condition import slug, unique
 from detattack.runs.ledger import image_path
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _LABELS = "ground_truth.json"
 _CHIP_SELECTION = ("split", "limit", "sample", "per_class", "seed", "full_scale")

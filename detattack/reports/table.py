@@ -4,8 +4,8 @@ from typing import Any
 
 from detattack.runs.condition import budget_text
 
-Row = dict[str, Any]
-Table = dict[str, list[str]]
+type Row = dict[str, Any]
+type Table = dict[str, list[str]]
 """Each heading's cells."""
 
 LABELS = {"ap50": "AP50", "ap": "AP", "accuracy": "accuracy"}

@@ -56,15 +56,15 @@ class Condition:
     defence: Defence | None = None
     folder: PurePosixPath = PurePosixPath()
     severity: int | None = None
-    members: dict[str, "Condition"] = field(default_factory=dict)
-    doubled: "Condition | None" = None
+    members: dict[str, Condition] = field(default_factory=dict)
+    doubled: Condition | None = None
     keeps_images: bool = True
     keeps_changes: bool = False
     victims: tuple[int, ...] | None = None
-    starts_from: "Condition | None" = None
+    starts_from: Condition | None = None
     part: str | None = None
 
-    def leaves(self) -> Iterator["Condition"]:
+    def leaves(self) -> Iterator[Condition]:
         """The conditions below this one, or this one itself, that have images made for them."""
         if not self.members:
             yield self

@@ -68,7 +68,7 @@ class DetectionTask(Task):
         )
         self.items = self.data.items
 
-    def with_weights(self, checkpoint: Path) -> "DetectionTask":
+    def with_weights(self, checkpoint: Path) -> DetectionTask:
         """The same data and settings, with the first model alone, loaded from another `checkpoint`."""
         other = copy.copy(self)
         other.detectors = [load_detector(replace(self.models[0], source=str(checkpoint)), self.device)]

@@ -39,7 +39,7 @@ class FittingData:
     pools: Sequence[Sequence[int]]
 
     @classmethod
-    def choose(cls, task: Task) -> "FittingData":
+    def choose(cls, task: Task) -> FittingData:
         """The user's `fit_data`; or else the data's training split, or what `limit` left; or else the other half."""
         scored, given = {item.digest for item in task.items}, task.settings.fit_data
         for data in _sources(task.settings.data, given):

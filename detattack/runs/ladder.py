@@ -28,7 +28,7 @@ _PILOT_IMAGES = 6
 _CHIPS_PER_PILOT_IMAGE = 8
 _CENTRES_FILE = "state/ladder.json"
 
-Figure = Callable[[int, Sequence[int], list[Prediction], list[Prediction]], float | None]
+type Figure = Callable[[int, Sequence[int], list[Prediction], list[Prediction]], float | None]
 """The headline figure of a model on the images at some positions, from their attacked and their clean predictions."""
 
 

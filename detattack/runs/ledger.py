@@ -14,7 +14,7 @@ from detattack.runs.condition import Condition
 
 Prediction = np.ndarray
 """One model's answer for one image: `Detections.packed`, or a chip's class, its score and the true class's score."""
-Record = dict[str, Any]
+type Record = dict[str, Any]
 """One image's entry in `per_image.json`."""
 
 TOTAL, ATTACK = " total", " attack"
@@ -51,7 +51,7 @@ def is_whole(path: Path) -> bool:
     try:
         with safe_open(path, "np") as file:
             return "ledger" in (file.metadata() or {})
-    except (OSError, SafetensorError):
+    except OSError, SafetensorError:
         return False
 
 
@@ -97,7 +97,7 @@ class Ledger:
             arrays, {"ledger": json.dumps({"records": self.records, "seconds": self.seconds, "made": self.made})}
         )
 
-    def add(self, path: Path) -> "Ledger":
+    def add(self, path: Path) -> Ledger:
         """Add the batch's file at `path`, and return this ledger."""
         with safe_open(path, "np") as file:
             stored = json.loads(file.metadata()["ledger"])

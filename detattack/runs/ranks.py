@@ -17,7 +17,7 @@ class Ranks:
     local: int = 0
 
     @classmethod
-    def from_environment(cls) -> "Ranks":
+    def from_environment(cls) -> Ranks:
         """From torchrun's variables. Without them there is one rank."""
         return cls(
             *(int(os.environ.get(name, usual)) for name, usual in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0)))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -24,8 +24,6 @@ from detattack.runs.condition import Condition, unique
 from detattack.runs.ledger import Prediction, Record
 from detattack.settings import DataSettings, Model, RunSettings
 
-T = TypeVar("T", bound="Task")
-
 _CACHED_PARTNERS = 32
 
 
@@ -33,7 +31,7 @@ _CACHED_PARTNERS = 32
 class Batch:
     """Images of one size, by their `positions` in the task. Their clean predictions serve all conditions."""
 
-    task: "Task"
+    task: Task
     positions: list[int]
     pictures: list[Picture]
     reused_seconds: float = 0.0
@@ -46,7 +44,7 @@ class Batch:
         """The images' names."""
         return [self.task.items[i].name for i in self.positions]
 
-    def part(self, rows: Sequence[int]) -> "Batch":
+    def part(self, rows: Sequence[int]) -> Batch:
         """Some of the images, as a batch of their own."""
         return Batch(self.task, [self.positions[row] for row in rows], [self.pictures[row] for row in rows])
 
@@ -134,7 +132,7 @@ class Task(ABC):
         """Read the images at `positions`."""
         return Batch(self, positions, [self.picture(i) for i in positions])
 
-    def with_data(self: T, data: DataSettings) -> T:
+    def with_data(self, data: DataSettings) -> Self:
         """The same models on other data."""
         other = copy.copy(self)
         other.read(data)

@@ -54,7 +54,7 @@ def test_a_large_object_gets_whole_views(tmp_path):
 
 def test_ranks_share_an_epochs_views_and_each_epoch_has_its_own(tmp_path):
     def seen(ranks, epoch):
-        loader = examples.loader(1, ranks, list, on_gpu=False)
+        loader = examples.loader(1, ranks, list)
         loader.sampler.set_epoch(epoch)
         return {view.picture.tobytes() for (view,) in loader}
 

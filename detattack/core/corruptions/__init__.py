@@ -12,7 +12,7 @@ import numpy as np
 from detattack.core.corruptions import blur, digital, noise, weather
 from detattack.errors import InputError, unknown
 
-_Corruption = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
+type _Corruption = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 """From a picture, a severity and a generator. As with OpenCV, a grey result may lack its channel axis."""
 
 _TABLE: dict[str, tuple[_Corruption, str]] = {

@@ -33,7 +33,7 @@ _PICTURE_PIXELS_PER_INPUT = 40
 _LONGEST_BATCH, _LONGEST_GPU_BATCH = 16, 32
 
 
-Window = tuple[slice, slice]
+type Window = tuple[slice, slice]
 """The rows and columns of a part of a picture."""
 
 
@@ -207,7 +207,7 @@ class Detector(Predictor):
         return []
 
     @property
-    def whole_frame(self) -> "Detector":
+    def whole_frame(self) -> Detector:
         """The detector that sees the whole picture, and each of its `tiles`, in one pass. Usually it is this one."""
         return self
 

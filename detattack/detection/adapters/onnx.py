@@ -54,7 +54,7 @@ class _Export:
     objectness: bool
 
     @classmethod
-    def read(cls, metadata: Mapping[str, str]) -> "_Export":
+    def read(cls, metadata: Mapping[str, str]) -> _Export:
         if not {"names", "stride"} <= set(metadata):
             raise InputError(f"has no class names and stride in its metadata, as ultralytics' exports have; {_ADVICE}")
         if (task := metadata.get("task", "detect")) not in _TASKS_WITH_BOXES:

@@ -14,14 +14,13 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
 from detattack.errors import InputError
 
-Pair = int | tuple[int, int]
+type Pair = int | tuple[int, int]
 
 
 def _missing(name: str) -> Callable[..., NoReturn]:
@@ -123,9 +122,8 @@ def package_folder(package: str) -> str:
 
 
 def _mend_mmengine() -> None:
-    if torch.torch_version.TorchVersion(torch.__version__) >= "2.6":  # whose torch.load refuses mmengine's own files
-        read = import_module(f"{__package__}.checkpoints").load_from_local
-        import_module("mmengine.runner").CheckpointLoader.register_scheme("", read, force=True)
+    read = import_module(f"{__package__}.checkpoints").load_from_local  # torch.load refuses mmengine's own files
+    import_module("mmengine.runner").CheckpointLoader.register_scheme("", read, force=True)
     if find_spec("pkg_resources") is None:  # which `mmdet::` bases go through
         vars(import_module("mmengine.config.config")).update(
             get_installed_path=package_folder, is_installed=lambda package: find_spec(package) is not None

@@ -15,7 +15,7 @@ from detattack.detection.adapters.base import Candidates, joint_logit, one_again
 
 Maps = Sequence[Tensor]
 """One (batch, channel, height, width) output for each level of the pyramid."""
-Decoder = Callable[[Any, Sequence[Any], Size], Candidates]
+type Decoder = Callable[[Any, Sequence[Any], Size], Candidates]
 """From a head, what its forward pass returned, and the size of the network's input."""
 
 _CACHED_GRIDS = 8

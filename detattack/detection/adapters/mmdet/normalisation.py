@@ -25,7 +25,7 @@ class PipelineScale:
     rgb: bool = False
 
     @classmethod
-    def of(cls, transforms: Sequence[Any]) -> "PipelineScale":
+    def of(cls, transforms: Sequence[Any]) -> PipelineScale:
         """The scale after some steps of a pipeline.
 
         Args:

@@ -24,7 +24,7 @@ _CONTEXT_HEADS = {"semantic_feat": "semantic_head", "glbctx_feat": "glbctx_head"
 _TINY = 1e-30
 """Keeps the logarithm of a score that has underflowed finite."""
 
-Stage = Callable[[Tensor], tuple[Tensor, Any]]
+type Stage = Callable[[Tensor], tuple[Tensor, Any]]
 """From RoIs to their class logits and box regression."""
 
 

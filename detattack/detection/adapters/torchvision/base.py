@@ -20,7 +20,7 @@ from detattack.detection.adapters.labels import NO_CLASS, Labels
 from detattack.errors import InputError
 from detattack.settings import Model
 
-Features = dict[str, Tensor]
+type Features = dict[str, Tensor]
 """The backbone's maps by name, the finest first."""
 
 _PROBE_SIDE = 128

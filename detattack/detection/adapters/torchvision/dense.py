@@ -11,7 +11,7 @@ from torchvision.ops import box_iou, clip_boxes_to_image
 from detattack.detection.adapters.base import Candidates, Layout
 from detattack.detection.adapters.torchvision.base import Features, TorchvisionDetector
 
-Outputs = dict[str, Tensor]
+type Outputs = dict[str, Tensor]
 """The head's outputs by torchvision's names, each (batch, anchor, channel)."""
 
 _LOSS_PARTS = {"classification": "class", "bbox_regression": "box", "bbox_ctrness": "objectness"}

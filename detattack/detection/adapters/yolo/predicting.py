@@ -51,7 +51,7 @@ class Predicting:
     yolov5: bool
 
     @classmethod
-    def resolved(cls, settings: Model, source: Source, stride: float, *, yolov5: bool) -> "Predicting":
+    def resolved(cls, settings: Model, source: Source, stride: float, *, yolov5: bool) -> Predicting:
         """Combine the settings.
 
         Args:

@@ -49,7 +49,7 @@ class Source:
             raise InputError(f"it has {count} classes but {len(names)} class names")
         return [str(name) for name in names or range(count)]
 
-    def inside(self, ensemble: "Source") -> "Source":
+    def inside(self, ensemble: Source) -> Source:
         """This model as a member of an `ensemble`, whose own records count before the member's.
 
         Args:
