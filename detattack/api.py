@@ -23,7 +23,7 @@ from detattack.data import demo as scenes
 from detattack.data.chips import USUAL_SIDE
 from detattack.detection.adapters import family
 from detattack.detection.attacks import DEFAULT as DEFAULT_FOR_DETECTORS
-from detattack.errors import GateFailed, InputError
+from detattack.errors import GateFailed, InputError, refuse_existing
 from detattack.hardening import run as hardening
 from detattack.options import Options, documented
 from detattack.reports.audit import AuditWriter, ImagesGone
@@ -211,8 +211,7 @@ def _harden(options: Options) -> Report:
 def _train_classifier(options: Options) -> dict[str, Any]:
     options.require("data")
     out = options.out or Path(f"{options.arch}.pt")
-    if out.exists():
-        raise InputError(f"{out}: exists already; choose another --out or remove it")
+    refuse_existing(out)
     chips = read_chips(resolving.data_settings(options, chips=True)).cropped(options.imgsz or USUAL_SIDE)
     if len(chips.classes) < 2:
         raise InputError(f"{options.data}: has one class only ({chips.classes[0]}); a classifier needs two")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 
@@ -33,6 +34,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     near = get_close_matches(name, choices, n=1, cutoff=0.65)
     hint = f"did you mean {near[0]!r}?" if near else f"choose from {some(choices, 40)}"
     return InputError(f"unknown {kind} {name!r}: {hint}")
+
+
+def refuse_existing(out: Path) -> None:
+    """Refuse to write the file or folder `out` over one that is there."""
+    if out.exists():
+        raise InputError(f"{out}: exists already; choose another name, or remove it")
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from detattack.data import coco, visdrone
-from detattack.errors import InputError
+from detattack.errors import refuse_existing
 from detattack.runs.folder import write_atomically
 
 
@@ -16,8 +16,7 @@ def visdrone_to_coco(folder: Path, out: Path) -> str:
         folder: of VisDrone2019-DET, with `images/` and `annotations/`.
         out: the JSON file, which must not exist.
     """
-    if out.exists():
-        raise InputError(f"{out}: exists already")
+    refuse_existing(out)
     data = visdrone.load(folder, None)
     content = coco.as_coco(replace(data, image_ids=list(range(1, len(data.items) + 1))), out.absolute().parent)
     write_atomically(out, [json.dumps(content).encode()], out.with_name(f".{out.name}.part"))

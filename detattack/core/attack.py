@@ -22,6 +22,9 @@ from detattack.settings import AttackSettings
 
 type Weights = dict[str, Tensor]
 
+_CONFIRMING_PASSES = 8
+"""Behind a random transform, one pass without a loss may be luck."""
+
 
 class Capability(Enum):
     """What an attack may need of a model, beyond its predictions. Each value completes "the attack needs ..."."""
@@ -87,7 +90,8 @@ class Job:
     def settle(self, objective: Objective, patience: int, *, mask: Tensor | None = None) -> Perturbed:
         """Run the loop on each image until its loss is 0 or stops falling, and keep its best step.
 
-        Every step is taken where the passes do not show the saved image: behind a transform, or before L2 rounds.
+        Behind a transform, or before L2 rounds, a pass does not show the saved image. There an image stops only when
+        its loss has been 0 for several passes, and its last step is kept.
 
         Args:
             objective: the loss to lower. It is 0 for an image that is done.
@@ -95,7 +99,7 @@ class Job:
             mask: confines the change further than the job's own mask does.
         """
         if self.recipe.transforms or not isinstance(self.budget, Linf):
-            return self.descend(objective, mask=mask)
+            return self.descend(objective, mask=mask, stop=_done_for(_CONFIRMING_PASSES))
         lowest = self.clean.new_full((len(self.clean),), torch.inf, dtype=torch.float32)
         idle_steps = torch.zeros_like(lowest)
 
@@ -195,6 +199,18 @@ def refuse_unread(settings: AttackSettings, names: Sequence[str], attacks: Itera
 def nothing_left(images: Tensor, losses: Tensor) -> Tensor:
     """The stop rule for a loss that sums over whatever still resists."""
     return losses == 0
+
+
+def _done_for(passes: int) -> Stop:
+    """The stop rule that waits for so many `passes` in a row with nothing left."""
+    streak: Tensor | int = 0
+
+    def stop(images: Tensor, losses: Tensor) -> Tensor:
+        nonlocal streak
+        streak = nothing_left(images, losses) * (streak + 1)
+        return streak >= passes
+
+    return stop
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ ATTACKS = {
         recipe=Mislabel().recipe,
         reads=(*_STEPS_AND_TARGETS, "loss", "target"),
         goal="mislabel",
-        revision=3,
+        revision=4,
     ),
     "fabrication": Attack(
         summary="fill the image with false detections",
@@ -184,7 +184,7 @@ ATTACKS = {
         bounded=False,
         goal="vanishing",
         native_size=True,
-        revision=2,
+        revision=3,
     ),
     "noise": Attack(summary="the control: random signs, same budget", run=noise, combines=False, reads=(), needs=()),
     **CORRUPTION_ATTACKS,

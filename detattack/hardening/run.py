@@ -79,8 +79,8 @@ def _deliver(course: Course, folder: RunFolder, hardened: Path) -> None:
 def _identity(settings: HardeningSettings, images: Images) -> dict[str, Any]:
     """That of a run on the training images, with what hardening adds."""
     about, val = identity(images.training, [], []), identity(images.val, [], [])
-    names = ("ratio", "attack", "eps", "steps", "epochs", "lr", "distil", "batch", "seed")
-    own = {name: value for name in names if (value := getattr(settings, name)) is not None}
+    given = attack_options(settings) | {name: getattr(settings, name) for name in ("epochs", "lr", "distil", "batch")}
+    own = {name: value for name, value in given.items() if value is not None}
     about["settings"] |= own | {"val_sample": settings.val.sample}
     return about | {"validation data": digest([val["images"], val["labels"]])}
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from detattack.core import transforms
+from detattack.core.attack import Job
 from detattack.core.budgets import L2, Linf
 from detattack.core.evolution import evolve
 from detattack.core.loop import descend
@@ -89,6 +90,19 @@ def test_boxes_follow_the_pixels(transform):
     assert len(errors) > 5
     assert max(errors) < 1.5
     assert max(moves) > 4
+
+
+def test_behind_a_transform_an_image_settles_after_eight_passes_in_a_row_without_a_loss():
+    scripts = [[1] + [0] * 29, [0] * 7 + [1] + [0] * 22, [1] * 30]
+    losses = iter(torch.tensor(scripts).T.float())
+
+    def scripted(view):
+        pull = brightness(view)
+        return pull - pull.detach() + next(losses)[view.index]
+
+    recipe = Recipe(steps=30).then(lambda view: iter([view]))
+    job = Job(clean=GREY, budget=Linf(10 / 255), recipe=recipe, rng=Randomness.seeded(0, "abc"))
+    assert job.settle(scripted, patience=2).notes["gradients"] == [9, 16, 30]
 
 
 def test_evolution_beats_random_search_and_keeps_its_budget():
