@@ -79,8 +79,9 @@ def with_weights():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.jit.script(with_weights()),
-        lambda: torch.jit.trace(with_weights(), torch.zeros(1, 1, 16, 16)),
+        lambda: torch.export.export(
+            with_weights(), (torch.zeros(2, 1, 16, 16),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+        ).module(),
         lambda: torch.nn.DataParallel(with_weights()),
         lambda: torch.compile(with_weights(), backend="eager"),
         lambda: with_weights().half(),

@@ -37,8 +37,7 @@ def frozen_copy[M: nn.Module](model: M, device: torch.device) -> M:
     # Outputs that a module keeps from its last forward pass cannot be deep-copied while they hang on a graph.
     kept = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
     own = copy.deepcopy(model, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
-    for weight in own.to(device, torch.float32).parameters():
-        weight.detach_()  # unlike requires_grad_, this serves TorchScript's copies too
+    own.to(device, torch.float32).requires_grad_(False)
     for module in own.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.register_forward_hook(_contiguous_gradient)
@@ -73,8 +72,7 @@ def watching(model: nn.Module, watcher: Callable[[nn.Module, tuple, Any], None])
     """Call `watcher(module, inputs, output)` after each submodule's forward pass."""
     with ExitStack() as hooks:
         for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.callback(module.register_forward_hook(watcher).remove)
+            hooks.callback(module.register_forward_hook(watcher).remove)
         yield
 
 

@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import pytest
 import torch
@@ -63,7 +64,9 @@ def test_a_checkpoint_runs_no_code(tmp_path, zipped):
 
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_and_damaged_files_are_refused(tmp_path):
-    torch.jit.trace(nn.ReLU(), X).save(tmp_path / "script.pt")
+    with zipfile.ZipFile(tmp_path / "script.pt", "w") as archive:  # as the releases of torch with TorchScript wrote it
+        for member in ("data.pkl", "constants.pkl", "code/__torch__.py"):
+            archive.writestr(f"script/{member}", "")
     torch.save(X, tmp_path / "cut.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "cut.pt").read_bytes()[:300])
     for name, cause in (("script.pt", "TorchScript"), ("cut.pt", "not a readable"), ("none.pt", "no such file")):

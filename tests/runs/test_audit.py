@@ -159,10 +159,11 @@ def test_a_detectors_audit_keeps_the_two_rungs_that_bracket_its_breaking_point(a
     assert sum(group["objects"] for group in model["objects"]["by_size"].values()) == report["clean"]["detections"]
 
 
-def test_the_breaking_point_is_tight(audited, detect):
-    (model,) = audited[0]["audit"]["models"]
+def test_the_breaking_point_is_tight(scenes, detect, tmp_path):
+    """On all six scenes. On two, one object moves AP50 by more than the gap between these budgets does."""
+    (model,) = detattack.audit(demo.DETECTOR, scenes, out=tmp_path / "audit", quiet=True)["audit"]["models"]
     rms = model["breaking_point"]["rms"]
-    under, over = detect(norm="rms", eps=[0.8 * rms, 1.25 * rms], steps=30, limit=2)["results"]
+    under, over = detect(norm="rms", eps=[0.8 * rms, 1.25 * rms], steps=30)["results"]
     assert under["adversarial"]["ap50"] > model["clean_ap50"] / 2 > over["adversarial"]["ap50"]
 
 

@@ -124,6 +124,10 @@ def package_folder(package: str) -> str:
 def _mend_mmengine() -> None:
     read = import_module(f"{__package__}.checkpoints").load_from_local  # torch.load refuses mmengine's own files
     import_module("mmengine.runner").CheckpointLoader.register_scheme("", read, force=True)
+    # Every Runner asks `pkgutil.find_loader`, which Python 3.14 does not have, whether mmcv is compiled.
+    vars(import_module("mmengine.utils.dl_utils.misc"))["pkgutil"] = SimpleNamespace(
+        find_loader=lambda name: COMPILED or None
+    )
     if find_spec("pkg_resources") is None:  # which `mmdet::` bases go through
         vars(import_module("mmengine.config.config")).update(
             get_installed_path=package_folder, is_installed=lambda package: find_spec(package) is not None
