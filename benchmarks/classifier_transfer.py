@@ -7,30 +7,39 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.classifiers import Zoo
-from benchmarks.common import row
+from benchmarks.common import row, target
 from detattack.classification.attacks import ATTACKS, two_scales
 from detattack.core import transforms
 
 
 class Transfer(Zoo):
-    def _tables(self, **options: Any) -> None:
-        """Print a table of success rates for each attack and budget, with means over the pairs of different models."""
-        models, tables = self.models, defaultdict(list)
-        for model in models:
-            for found in self.run(model, victim=models, per_class=self.args.chips // 10, **options):
-                tables[found["attack"], round(found["eps"] * 255)].append(found)
+    def _results(self, **options: Any) -> list[dict[str, Any]]:
+        return self.run(self.models, per_class=self.args.chips // 10, **options)
+
+    def _tables(self, **options: Any) -> dict[tuple[str, int], float]:
+        """Print a table for each attack and budget, and return the accuracy that each leaves on other models."""
+        names, tables, left = [model.stem for model in self.models], defaultdict(list), {}
+        for found in self._results(surrogates="each", **options):
+            tables[found["attack"], round(found["eps"] * 255)].append(found)
         for (attack, levels), results in tables.items():
-            row(f"{attack}, {levels} levels", *(model.stem for model in models))
-            for model in models:
-                row(
-                    model.stem, *(round(100 * found["asr"]) for found in results if found["surrogates"] == [model.stem])
-                )
+            row(f"{attack}, {levels} levels", *names)
+            for name in names:
+                row(name, *(round(100 * found["asr"]) for found in results if found["surrogates"] == [name]))
             others = [found for found in results if found["surrogates"] != [found["victim"]]]
-            left = fmean(found["adversarial"]["accuracy"] for found in others)
-            row("on other models: success, accuracy left", 100 * fmean(found["asr"] for found in others), 100 * left)
+            success = fmean(found["asr"] for found in others)
+            left[attack, levels] = fmean(found["adversarial"]["accuracy"] for found in others)
+            row("on other models: success, accuracy left", 100 * success, 100 * left[attack, levels])
+        return left
 
     def tables(self) -> None:
-        self._tables(attack="noise,mi-fgsm,tbaa,transfer", eps="0.02,0.06")
+        for eps in self.args.eps.split(","):
+            noise, levels = self._results(attack="noise", eps=eps), int(float(eps) * 255)
+            row(f"noise, {levels} levels", *(round(100 * found["asr"]) for found in noise))
+            row("accuracy left", 100 * fmean(found["adversarial"]["accuracy"] for found in noise))
+            left = self._tables(attack="mi-fgsm,tbaa,transfer", eps=eps)
+            target(
+                "transfer's survivors over MI-FGSM's", left["transfer", levels] / left["mi-fgsm", levels], at_most=0.5
+            )
 
     def ablation(self) -> None:
         attacks = "i-fgsm,mi-fgsm,mi-fgsm+abn,mi-fgsm+st,mi-fgsm+qhm,tbaa-no-abn,tbaa-no-st,tbaa-no-qhm,tbaa"
@@ -51,4 +60,4 @@ class Transfer(Zoo):
 
 
 if __name__ == "__main__":
-    Transfer.main(__doc__, ["tables", "ablation", "tuning"], chips=300)
+    Transfer.main(__doc__, ["tables", "ablation", "tuning"], chips=100, eps="0.02,0.06")

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import detattack
-from benchmarks.common import arguments, classify, peak_gigabytes, row, seconds
+from benchmarks.common import arguments, classify, peak_gigabytes, row, seconds, target
 from detattack.classification.zoo import build, load_classifier
 from detattack.core.pixels import to_tensor
 from detattack.data.chips import load_chips
@@ -51,7 +51,8 @@ class Zoo:
 class Suite(Zoo):
     def accuracy(self) -> None:
         for model in self.models:
-            row(model.stem, "test accuracy", self.run(model, attack="noise", eps=0)[0]["clean"]["accuracy"])
+            (found,) = self.run(model, attack="noise", eps=0)
+            target(f"{model.stem}: test accuracy", found["clean"]["accuracy"], at_least=0.95)
 
     def white_box(self) -> None:
         row("model", "precision", "attack", "levels", "success", "SSIM")

@@ -227,7 +227,9 @@ class Options:
     )
 
     arch: str = _option("aconvnet", parsers.lower_case, "train-cls", "see `detattack list` (default aconvnet)")
-    epochs: int | None = _option(None, whole(1), "train-cls harden", "default 25 to 100, by architecture")
+    epochs: int | None = _option(
+        None, whole(1), "train-cls harden", "default 7 to 50, by architecture, and more for a small set"
+    )
 
     val: Path | None = _option(
         None, path, "harden", "other labelled images, to choose the epoch and to audit on (default: from --data)"

@@ -1,6 +1,7 @@
 """Training a classifier of the zoo on chips."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from detattack.classification.classifier import Classifier, Preprocessing
+from detattack.classification.optimiser import Optimiser
 from detattack.classification.zoo import build
 from detattack.core.loop import gradients_on
 from detattack.core.preparation import has_fast_bfloat16
@@ -15,18 +17,35 @@ from detattack.core.randomness import global_seed
 
 USUAL_BATCH = 32
 
+_LABEL_SMOOTHING = 0.1
+_FULL_SET, _MOST_STRETCH = 2400, 4
+"""The schedules are for at least this many chips. A smaller set gets more epochs, up to so many times."""
+
+
+class _Schedule(NamedTuple):
+    epochs: int
+    rate: float = 2e-3
+    matrix_rate: float = 2e-3
+
+    def epochs_for(self, chips: int) -> int:
+        return round(self.epochs * min(max(_FULL_SET / chips, 1), _MOST_STRETCH))
+
+
 _SCHEDULES = {
-    "aconvnet": (100, 2e-3),
-    "alexnet": (60, 3e-4),
-    "inceptionv3": (35, 1e-3),
-    "mobilenetv2": (60, 3e-3),
-    "mobilevitv2": (45, 3e-3),
-    "pvtv2": (70, 1e-3),
-    "resnet50": (35, 2e-3),
-    "squeezenet": (80, 6e-4),
-    **dict.fromkeys(("vgg16", "vgg19", "swin"), (25, 3e-4)),
+    "aconvnet": _Schedule(50),
+    "alexnet": _Schedule(25, 3e-4, 1e-3),
+    "densenet121": _Schedule(15),
+    "inceptionv3": _Schedule(18, 1e-3),
+    "mobilenetv2": _Schedule(30, 3e-3, 3e-3),
+    "mobilevitv2": _Schedule(18, 3e-3, 3e-3),
+    "pvtv2": _Schedule(15, 1e-3),
+    "resnet18": _Schedule(10),
+    "resnet50": _Schedule(14),
+    "squeezenet": _Schedule(35, 6e-4, 1e-3),
+    "swin": _Schedule(25, 3e-4, 1e-3),
+    **dict.fromkeys(("vgg16", "vgg19"), _Schedule(7, 3e-4, 1e-3)),
 }
-"""Epochs and peak learning rate, where they are not 25 and 0.002. Networks without BatchNorm need the lower rates."""
+"""Epochs, and the peak rates of AdamW and Muon. Networks and heads without BatchNorm need the lower rates."""
 
 
 @dataclass
@@ -52,6 +71,21 @@ def _augmented(chips: Tensor, crop: int) -> Tensor:
     return (moved * torch.exp(0.5 * gain).view(-1, 1, 1, 1)).clamp(max=1)
 
 
+class _StridedDepthwise(nn.Conv2d):
+    """On a CPU, this layer's weight gradient is ten times slower in bfloat16, or if the kernel has to pad."""
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            padded = F.pad(input.float(), self._reversed_padding_repeated_twice)
+            return F.conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups).to(input.dtype)
+
+
+def _speed_up_depthwise(network: nn.Module) -> None:
+    for module in network.modules():
+        if type(module) is nn.Conv2d and module.groups > 1 and module.stride != (1, 1):
+            module.__class__ = _StridedDepthwise
+
+
 @gradients_on()
 def train(
     arch: str,
@@ -65,9 +99,7 @@ def train(
     device: torch.device,
     progress: bool = True,
 ) -> Trained:
-    """AdamW on a one-cycle schedule, with a tenth of the 8-bit `chips` held out."""
-    usual_epochs, rate = _SCHEDULES.get(arch, (25, 2e-3))
-    epochs = epochs or usual_epochs
+    """Train from scratch, with a tenth of the 8-bit `chips` held out."""
     side = chips.shape[2]
     crop = 88 if arch == "aconvnet" else side * 3 // 4
     with global_seed(seed, device):
@@ -77,23 +109,21 @@ def train(
         preprocessing = Preprocessing(mean=mean.tolist(), std=std.clamp(min=1e-3).tolist(), crop=crop, chip=side)
         preprocessing(chips[:1].float())  # refuses chips smaller than the crop
         network = build(arch, classes, chips.shape[1]).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
-        batches = max(1, len(taught) // batch)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=max(epochs * batches, 10))
+        usual = _SCHEDULES[arch]
+        epochs, batches = epochs or usual.epochs_for(len(taught)), max(1, len(taught) // batch)
+        optimiser = Optimiser(network, usual.rate, usual.matrix_rate, epochs * batches)
         # A GPU holds the chips, so that no step waits for them. It has TF32, and autocast would only add kernels.
         chips, answers = chips.to(device), labels.to(device)
         reduced = device.type == "cpu" and has_fast_bfloat16(device)
+        if device.type == "cpu":
+            _speed_up_depthwise(network)
         for _ in (bar := trange(epochs, desc=f"training {arch}", unit="epoch", disable=not progress)):
             for index in taught[torch.randperm(len(taught))].to(device).tensor_split(batches):
                 inputs = preprocessing(_augmented(chips[index] / 255, crop))
                 with torch.autocast("cpu", torch.bfloat16, enabled=reduced):
                     logits = network(inputs)
-                loss = F.cross_entropy(logits.float(), answers[index])
-                optimiser.zero_grad()
-                loss.backward()
-                nn.utils.clip_grad_norm_(network.parameters(), 2.0)
-                optimiser.step()
-                schedule.step()
+                loss = F.cross_entropy(logits.float(), answers[index], label_smoothing=_LABEL_SMOOTHING)
+                optimiser.lower(loss)
             bar.set_postfix(loss=loss.item())
     if not len(held_out):
         return Trained(network, preprocessing, None)

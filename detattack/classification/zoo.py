@@ -1,9 +1,11 @@
 """The architectures of the SAR papers, and the checkpoint format that carries one with its preprocessing."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,9 +16,12 @@ from detattack.classification.classifier import Classifier, Preprocessing
 from detattack.core.user_code import blaming
 from detattack.errors import InputError, first_line, unknown
 
-FORMAT = 1
+FORMAT = 2
 STORED_PREPROCESSING = ("mean", "std", "resize", "interpolation", "crop", "chip")
-"""The fields of `Preprocessing` in format 1."""
+"""The fields of `Preprocessing` that a checkpoint holds."""
+_POOLED_SIDES = {"alexnet": 2, "vgg16": 3, "vgg19": 3}
+"""Of the feature map that the dense layers read. torchvision's heads would enlarge a chip's map to that of a 224 px
+photograph, which adds no information and triples the weights."""
 
 
 def aconvnet(classes: int, channels: int) -> nn.Module:
@@ -61,11 +66,24 @@ ARCHITECTURES: dict[str, Callable[[int, int], nn.Module]] = {
 }
 
 
-def build(arch: str, classes: int, channels: int) -> nn.Module:
-    """An untrained network of the architecture `arch`, with `classes` outputs, for images of `channels` channels."""
+def build(arch: str, classes: int, channels: int, checkpoint_format: int = FORMAT) -> nn.Module:
+    """An untrained network of the architecture `arch`, with `classes` outputs, for images of `channels` channels.
+
+    With a `checkpoint_format` of 1, AlexNet and VGG keep torchvision's heads.
+    """
     if arch not in ARCHITECTURES:
         raise unknown("architecture", arch, ARCHITECTURES)
-    return ARCHITECTURES[arch](classes, channels)
+    network = ARCHITECTURES[arch](classes, channels)
+    if arch in _POOLED_SIDES and checkpoint_format > 1:
+        _narrow_head(network, _POOLED_SIDES[arch])
+    return network
+
+
+def _narrow_head(network: Any, side: int) -> None:
+    position, dense = next(pair for pair in enumerate(network.classifier) if isinstance(pair[1], nn.Linear))
+    channels = dense.in_features // math.prod(network.avgpool.output_size)
+    network.avgpool = nn.AdaptiveAvgPool2d(side)
+    network.classifier[position] = nn.Linear(channels * side * side, dense.out_features)
 
 
 def serialise(network: nn.Module, arch: str, classes: list[str], preprocessing: Preprocessing) -> bytes:
@@ -109,7 +127,7 @@ def load_classifier(source: str | Path | nn.Module | Classifier, device: torch.d
         if about["format"] > FORMAT:
             raise InputError(f"{path}: has format {about['format']}, which needs a newer detattack")
         preprocessing = Preprocessing(**about["preprocessing"])
-        network = build(about["arch"], len(about["classes"]), len(preprocessing.mean))
+        network = build(about["arch"], len(about["classes"]), len(preprocessing.mean), about["format"])
         network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     return Classifier(network, about["classes"], preprocessing, device)
 

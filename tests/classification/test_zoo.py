@@ -1,8 +1,12 @@
+import json
+
 import cv2
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
+from torchvision.models import alexnet
 
 import detattack
 from detattack import InputError
@@ -44,6 +48,16 @@ def test_training_learns_and_the_commands_fit_together(tmp_path, capsys):
     assert Image.open(tmp_path / "run/images/bar/000.png").size == (100, 100)
     with pytest.raises(InputError, match="exists already"):
         detattack.train_classifier(data, out=model)
+
+
+def test_a_checkpoint_of_format_1_keeps_torchvisions_head(tmp_path):
+    network, images = alexnet(num_classes=3).eval(), torch.rand(1, 3, 96, 96)
+    steps = {"mean": [0] * 3, "std": [1] * 3, "resize": None, "interpolation": "bilinear", "crop": 96, "chip": 128}
+    about = {"format": 1, "arch": "alexnet", "classes": SHAPES, "preprocessing": steps}
+    save_file(network.state_dict(), tmp_path / "old.pt", {"detattack": json.dumps(about)})
+    loaded = load_classifier(tmp_path / "old.pt", torch.device("cpu"))
+    (tmp_path / "old.pt").unlink()
+    assert torch.allclose(loaded(images), network(images), atol=1e-6)
 
 
 def test_a_hub_model_predicts_as_timm_does(shared, tmp_path):
