@@ -228,7 +228,7 @@ class Options:
 
     arch: str = _option("aconvnet", parsers.lower_case, "train-cls", "see `detattack list` (default aconvnet)")
     epochs: int | None = _option(
-        None, whole(1), "train-cls harden", "default 7 to 50, by architecture, and more for a small set"
+        None, whole(1), "train-cls harden", "default 10 to 50, by architecture, and more for a small set"
     )
 
     val: Path | None = _option(

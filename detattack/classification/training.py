@@ -43,7 +43,7 @@ _SCHEDULES = {
     "resnet50": _Schedule(14),
     "squeezenet": _Schedule(35, 6e-4, 1e-3),
     "swin": _Schedule(25, 3e-4, 1e-3),
-    **dict.fromkeys(("vgg16", "vgg19"), _Schedule(7, 3e-4, 1e-3)),
+    **dict.fromkeys(("vgg16", "vgg19"), _Schedule(12, 4e-4)),
 }
 """Epochs, and the peak rates of AdamW and Muon. Networks and heads without BatchNorm need the lower rates."""
 
