@@ -51,7 +51,7 @@ def _orthogonal(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return _orthogonal(matrix.T).T
     linear, cubic, quintic = _QUINTIC
-    matrix = nn.functional.normalize(matrix, dim=(0, 1), eps=1e-7)  # type: ignore[arg-type]
+    matrix = nn.functional.normalize(matrix, dim=(0, 1), eps=1e-7)
     for _ in range(_ITERATIONS):
         gram = matrix @ matrix.T
         matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
