@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import yaml
@@ -68,8 +67,7 @@ class ExactValidator(OBBValidator):
 
 def validated(checkpoint: Path, data: Path, validator: type | None = None, **options: Any) -> tuple[float, float]:
     """AP50 and AP by ultralytics' `val`."""
-    with mock.patch("ultralytics.data.utils.check_font"):  # which would download one
-        figures = YOLO(checkpoint).val(validator, data=data, plots=False, project=data.parent, **options).box
+    figures = YOLO(checkpoint).val(validator, data=data, plots=False, project=data.parent, **options).box
     return float(figures.map50), float(figures.map)
 
 

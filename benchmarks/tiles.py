@@ -10,6 +10,7 @@ import torch
 import detattack
 from benchmarks.common import arguments, command, every, models, row, scratch, target
 from detattack.data.images import encode, find_images, read_picture
+from detattack.detection.adapters.nms import USUAL_IOU
 from detattack.detection.adapters.tiles import grid
 from detattack.detection.adapters.yolo import compat  # noqa: F401  (before SAHI imports ultralytics)
 from detattack.runtime import cpu_threads
@@ -26,6 +27,7 @@ def sahi_count(weights: Path, folder: Path) -> int:
     model = AutoDetectionModel.from_pretrained(
         "ultralytics", model_path=str(weights), confidence_threshold=USUAL_CONFIDENCE
     )
+    model.model.overrides["iou"] = USUAL_IOU
     sliced: dict[str, Any] = {
         "slice_height": TILE,
         "slice_width": TILE,

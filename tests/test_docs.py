@@ -92,7 +92,6 @@ def run_command(words):
 def test_every_example_runs(folder, monkeypatch):
     """One test, since later pages use what earlier ones made."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *names: None)  # which would download one
     monkeypatch.setitem(ATTACKS, "shrink", None)
     for page in PAGES:
         assert examples(page), page

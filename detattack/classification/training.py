@@ -38,7 +38,7 @@ _SCHEDULES = {
     "inceptionv3": _Schedule(18, 1e-3),
     "mobilenetv2": _Schedule(30, 3e-3, 3e-3),
     "mobilevitv2": _Schedule(18, 3e-3, 3e-3),
-    "pvtv2": _Schedule(15, 1e-3),
+    "pvtv2": _Schedule(26, 1e-3, 3e-3),
     "resnet18": _Schedule(10),
     "resnet50": _Schedule(14),
     "squeezenet": _Schedule(35, 6e-4, 1e-3),

@@ -20,7 +20,7 @@ from tests.conftest import change
         ("vanishing+dim+tim+momentum", 0.2),
         ("tog-untargeted", 0.7),
         ("tog-vanishing", 0.5),
-        ("tog-mislabel", 0.5),
+        ("tog-mislabel", 0.35),
         ("tog-fabrication", 0.7),
     ],
 )

@@ -69,7 +69,7 @@ def assert_predicts_as_ultralytics(file, pictures, task="detect", **settings):
     batch = ours._input.shape[0] if isinstance(ours._input.shape[0], int) else 1
     for picture in pictures:
         given = [picture[..., ::-1]] * batch
-        result = theirs.predict(given, **{"conf": 0.001, "max_det": 500, "verbose": False} | settings)[0]
+        result = theirs.predict(given, **{"conf": 0.001, "iou": 0.7, "max_det": 500, "verbose": False} | settings)[0]
         (found,) = predictions(ours, [picture])
         if task == "obb":
             wanted = result.obb.data[:, [0, 1, 2, 3, 5, 6, 4]].numpy()

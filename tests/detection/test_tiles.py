@@ -51,6 +51,7 @@ def test_predictions_are_sahis(frame):
         model = AutoDetectionModel.from_pretrained(
             "ultralytics", model_path=str(demo.DETECTOR), confidence_threshold=0.25
         )
+        model.model.overrides["iou"] = 0.7
         sliced = {"slice_height": 512, "slice_width": 512, "overlap_height_ratio": 0.3, "overlap_width_ratio": 0.3}
         result = get_sliced_prediction(frame, model, verbose=0, **sliced)
     theirs = Detections.of([[*p.bbox.to_xyxy(), p.score.value, p.category.id] for p in result.object_prediction_list])

@@ -131,8 +131,7 @@ def test_an_older_ultralytics_is_named_as_the_cause(monkeypatch):
     assert f'"ultralytics>={compat.OLDEST_SUPPORTED},' in (ROOT / "pyproject.toml").read_text()
 
 
-def test_the_trainer_attacks_without_touching_batchnorm_or_gradients(scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *names: None)  # which would download one
+def test_the_trainer_attacks_without_touching_batchnorm_or_gradients(scenes, tmp_path):
     seen = []
 
     class Watched(adversarial_trainer(eps=4 / 255)):

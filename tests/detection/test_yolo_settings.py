@@ -88,7 +88,8 @@ def test_training_arguments_that_prediction_ignores_are_ignored(model, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("overrides", "cause"), [({"augment": True}, "augmentation"), ({"classes": [7]}, "leaves none")]
+    ("overrides", "cause"),
+    [({"augment": True}, "augmentation"), ({"tile": 64}, "tiling"), ({"classes": [7]}, "leaves none")],
 )
 def test_overrides_that_cannot_be_followed_are_refused(model, overrides, cause):
     model.overrides.update(overrides)
@@ -97,8 +98,7 @@ def test_overrides_that_cannot_be_followed_are_refused(model, overrides, cause):
 
 
 @pytest.mark.parametrize("head", ["Detect", "Segment", "OBB", "RTDETRDecoder"])
-def test_like_val_gives_the_predictions_of_val(tmp_path, monkeypatch, head):
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *names: None)  # which would download one
+def test_like_val_gives_the_predictions_of_val(tmp_path, head):
     model, sizes = tiny(tmp_path, head), [(64, 96), (150, 101), (77, 77), (41, 200)]
     for folder in ("images", "labels"):
         (tmp_path / folder).mkdir()
@@ -111,7 +111,7 @@ def test_like_val_gives_the_predictions_of_val(tmp_path, monkeypatch, head):
 
     class Recording(model.task_map[model.task]["validator"]):
         def update_metrics(self, predictions, batch):
-            (prediction,), about = predictions, self._prepare_batch(0, batch)
+            (prediction,), (about,) = predictions, self._prepare_batch(batch)
             boxes = {key: prediction[key] for key in ("bboxes", "conf", "cls")}
             scale = self.scale_preds if head != "Segment" else super(type(self).__base__, self).scale_preds
             found[about["im_file"]] = torch.column_stack([scale(boxes, about)[key] for key in boxes]).numpy()
@@ -124,7 +124,6 @@ def test_like_val_gives_the_predictions_of_val(tmp_path, monkeypatch, head):
 
 
 def test_like_val_gives_the_json_of_val_on_real_images(shared, tmp_path, monkeypatch):
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *names: None)
     weights, files = shared / "weights/yolov5nu_visdrone.pt", sorted((shared / "data/visdrone/val/images").iterdir())
     for folder in ("images", "labels"):
         (tmp_path / folder).mkdir()

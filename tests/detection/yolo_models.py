@@ -114,7 +114,8 @@ def ours(detector, picture=NOISE[0]):
 
 
 def theirs(model, picture=NOISE[0], **settings):
-    usual = {"conf": 0.001, "max_det": model.overrides.get("max_det", 500), "verbose": False}
+    usual = {name: model.overrides.get(name, ours) for name, ours in (("iou", 0.7), ("max_det", 500))}
+    usual |= {"conf": 0.001, "verbose": False}
     (result,) = model.predict(np.ascontiguousarray(picture[..., ::-1]), **usual | settings)
     return (result.boxes if result.obb is None else result.obb).data.numpy()
 

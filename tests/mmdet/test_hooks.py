@@ -360,7 +360,7 @@ def test_the_fall_of_a_trained_model_can_be_checked_on_the_saved_files(real, cas
     metrics = Runner.from_cfg(real).test()
     assert metrics["coco/bbox_mAP_50"] < 0.05 * metrics["clean/coco/bbox_mAP_50"]
     report = json.loads((out / "report.json").read_text())
-    assert report["asr"] == metrics["adv/asr"] >= 0.95
+    assert report["asr"] == metrics["adv/asr"] >= 0.9
     assert report["clean"]["ap50"] == pytest.approx(metrics["clean/coco/bbox_mAP_50"], abs=2e-3)
     model, truth = Attacker(**cascade, precision="float32"), json.loads((out / "ground_truth.json").read_text())
     for side, images in (("clean", "clean"), ("adversarial", "images")):

@@ -34,11 +34,11 @@ def test_the_report_is_what_other_tools_find_on_the_saved_files(detect, tmp_path
     assert 0 < report["seconds"]["attack"] < report["seconds"]["total"]
     assert 0.05 < report["adversarial"]["ap50"] < 0.9 * report["clean"]["ap50"]
     with cpu_threads(torch.get_num_threads()):
-        model = YOLO(demo.DETECTOR)
+        model, settings = YOLO(demo.DETECTOR), {"conf": 0.001, "iou": 0.7, "max_det": 500}
         theirs = [
             {"image_id": path.stem, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
             for path in (run / "images").iterdir()
-            for x1, y1, x2, y2, score, label in model.predict(path, conf=0.001, max_det=500)[0].boxes.data.tolist()
+            for x1, y1, x2, y2, score, label in model.predict(path, **settings)[0].boxes.data.tolist()
         ]
     truth = COCO(run / "ground_truth.json")
     for results in (theirs, str(run / "adversarial.json")):

@@ -6,6 +6,7 @@ from torchvision.ops import nms
 LOWEST_SCORE = 0.001
 """AP counts detections down to this score, as ultralytics and YOLOv5 do when they validate."""
 USUAL_IOU = 0.7
+"""That of ultralytics' `val`. Its predictor has had this and 0.5, and our figures must not move with its releases."""
 USUAL_MAX_DET = 500
 """VisDrone's cap. COCO's 100 would cut off crowded scenes."""
 

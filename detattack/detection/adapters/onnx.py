@@ -23,8 +23,8 @@ from detattack.detection.adapters.yolo_steps import in_picture, letterbox, masks
 from detattack.errors import InputError
 from detattack.settings import Model
 
-_DYNAMIC_SIDE = 640
-"""ultralytics predicts with a dynamic export at this size, whichever size it was exported at."""
+_USUAL_SIDE = 640
+"""For an export that does not record its size, as YOLOv5's do not."""
 _TASKS_WITH_BOXES = ("detect", "obb", "segment", "pose")
 _BOX, _SCORE, _LABEL, _ANGLE = slice(4), 4, 5, -1
 """The columns of an output's row. Before NMS, the objectness or the first class has the score's column."""
@@ -40,6 +40,7 @@ class _Export:
     Args:
         names: the classes.
         stride: a dynamic input's sides must be multiples of this.
+        side: the longer side that it was exported at, which is the one at which a dynamic export predicts.
         task: `detect`, `obb`, `segment` or `pose`.
         queries: whether it is an RT-DETR, which stretches the picture and gives boxes as fractions of it.
         final: whether the file selects its own detections, by NMS or with an end-to-end head.
@@ -48,6 +49,7 @@ class _Export:
 
     names: list[str]
     stride: int
+    side: int
     task: str
     queries: bool
     final: bool
@@ -62,11 +64,12 @@ class _Export:
         with blaming("its metadata cannot be read"):
             names, stride = ast.literal_eval(metadata["names"]), max(int(metadata["stride"]), 1)
             listed = [str(names[label]) for label in range(len(names))]
+            side = int(np.max(ast.literal_eval(metadata.get("imgsz", str(_USUAL_SIDE)))))
             has_nms = ast.literal_eval(metadata.get("args", "{}")).get("nms")
         # Older exports do not name their head, but their description names the model.
         queries = "rtdetr" in metadata.get("head", metadata.get("description", "")).lower().replace("-", "")
         final = bool(has_nms) or metadata.get("end2end") == "True"
-        return cls(listed, stride, task, queries, final, "task" not in metadata)
+        return cls(listed, stride, side, task, queries, final, "task" not in metadata)
 
 
 def _session(path: Path, device: torch.device) -> Any:
@@ -98,7 +101,7 @@ class OnnxPredictor(Predictor):
         height, width = self._input.shape[2:]
         self._dynamic = not isinstance(height, int)
         if self._dynamic:
-            height = width = -(-(settings.imgsz or _DYNAMIC_SIDE) // export.stride) * export.stride
+            height = width = -(-(settings.imgsz or export.side) // export.stride) * export.stride
         elif settings.imgsz and not 0 <= max(height, width) - settings.imgsz < export.stride:
             raise InputError(f"takes only {width}x{height} px; for imgsz {settings.imgsz}, export it at that size")
         self._size: Size = height, width
@@ -130,7 +133,7 @@ class OnnxPredictor(Predictor):
         found = in_picture(shapes, scores, labels, layout, size)
         if export.task == "segment":  # the predictor drops a detection whose mask is empty
             (prototypes,) = others
-            return found[masks_have_pixels(prototypes, rows[:, -len(prototypes) :], shapes, layout.padded).numpy()]
+            return found[masks_have_pixels(prototypes, rows[:, -len(prototypes) :], found, layout, size)]
         return found
 
     def _selected(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

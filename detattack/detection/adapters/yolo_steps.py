@@ -1,7 +1,10 @@
 """The steps of ultralytics' predictor before and after the network, for PyTorch models and exports alike."""
 
+import math
+from collections.abc import Iterator
+
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from detattack.core.boxes import ORIENTED_COLUMNS, Detections, enclosing, extent, overlaps
@@ -49,18 +52,38 @@ def oriented_survivors(shapes: Tensor, groups: Tensor, iou: float, most: int) ->
     return kept[:most]
 
 
-def masks_have_pixels(prototypes: Tensor, weights: Tensor, boxes: Tensor, size: Size) -> Tensor:
-    """Whether each mixture of the `prototypes`, enlarged to `size`, is positive anywhere in its box.
+def masks_have_pixels(prototypes: Tensor, weights: Tensor, found: Detections, layout: Layout, size: Size) -> np.ndarray:
+    """Whether each detection's mask is positive at any of the picture's pixels in its box.
 
-    Only the part round the box is enlarged, with the margin of one pixel that bilinear interpolation reads.
+    Args:
+        prototypes: (mask, row, column) over the network's whole input.
+        weights: (detection, mask), which mix them.
+        found: the detections, in the picture's pixels.
+        layout: how the picture was fitted into the input.
+        size: of the picture.
     """
-    scale = size[0] // prototypes.shape[1]
-    pixels = boxes.ceil().relu().minimum(boxes.new_tensor(extent(size))).long().tolist()
-    found = torch.zeros(len(boxes), dtype=torch.bool, device=boxes.device)
-    for i, (x1, y1, x2, y2) in enumerate(pixels):
+    rows, columns = _places_on_prototypes(layout, size, layout.padded[0] // prototypes.shape[1])
+    prototypes, weights, filled = prototypes.cpu(), weights.cpu(), np.zeros(len(found), bool)
+    for i, (x1, y1, x2, y2) in enumerate(np.ceil(found.boxes).astype(int).tolist()):
         if x1 < x2 and y1 < y2:
-            top, left = max(y1 // scale - 1, 0), max(x1 // scale - 1, 0)
-            window = torch.tensordot(weights[i], prototypes[:, top : y2 // scale + 2, left : x2 // scale + 2], 1)
-            mask = F.interpolate(window[None, None], scale_factor=scale, mode="bilinear")[0, 0]
-            found[i] = mask[y1 - top * scale : y2 - top * scale, x1 - left * scale : x2 - left * scale].max() > 0
-    return found
+            down, read_rows = _interpolation(rows[y1:y2])
+            across, read_columns = _interpolation(columns[x1:x2])
+            window = torch.tensordot(weights[i], prototypes[:, read_rows, read_columns], 1)
+            filled[i] = (down @ window @ across.T).max() > 0
+    return filled
+
+
+def _places_on_prototypes(layout: Layout, size: Size, cell: int) -> Iterator[Tensor]:
+    """For the picture's rows, and then its columns: where their centres lie on a grid of `cell` network pixels."""
+    starts = layout.top, layout.left
+    # ultralytics cuts the padding off on the coarsest grid that fits it, and reads nothing beyond the outer centres.
+    margin = math.gcd(cell, *starts, *layout.size) / 2
+    for length, fitted, start, padded in zip(size, layout.size, starts, layout.padded):
+        centres = ((torch.arange(length) + 0.5) * fitted / length).clamp(margin, fitted - margin) + start
+        yield (centres / cell - 0.5).clamp(0, padded // cell - 1)
+
+
+def _interpolation(places: Tensor) -> tuple[Tensor, slice]:
+    """The matrix that interpolates linearly at rising `places`, and the cells that it reads."""
+    first, stop = math.floor(places[0]), math.ceil(places[-1]) + 1
+    return (1 - (places[:, None] - torch.arange(first, stop)).abs()).relu(), slice(first, stop)

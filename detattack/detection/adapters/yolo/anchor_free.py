@@ -24,7 +24,6 @@ from detattack.detection.adapters.yolo.compat import loss, modules, ops, tal
 from detattack.detection.adapters.yolo.layers import without_head
 from detattack.detection.adapters.yolo.predicting import ONE_TO_MANY, ONE_TO_ONE, VAL_MAX_DET, chosen_head
 from detattack.detection.adapters.yolo.sources import Source
-from detattack.detection.adapters.yolo_steps import masks_have_pixels
 from detattack.settings import Model
 
 _USUAL_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5, "angle": 1.0}
@@ -231,10 +230,4 @@ class AnchorFreeDetector(CellDetector):
             return Decoded(shapes, cells.logits.sigmoid())
         weights = _run(network.mask, features)
         prototypes = network.prototypes(features if self._prototypes_from_all_levels else features[0])
-
-        def with_masks(image: int, index: Tensor) -> Tensor:
-            """ultralytics' predictor, unlike its `val`, drops a detection whose mask is empty."""
-            size = inputs.shape[2], inputs.shape[3]
-            return masks_have_pixels(prototypes[image], weights[image, index], shapes[image, index], size)
-
-        return Decoded(shapes, cells.logits.sigmoid(), with_masks)
+        return Decoded(shapes, cells.logits.sigmoid(), (prototypes, weights))

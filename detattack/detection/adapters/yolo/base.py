@@ -1,6 +1,6 @@
 """What all the YOLO adapters share: the way from pictures to the network, and from its candidates to detections."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,12 +38,12 @@ class Decoded:
     Args:
         shapes: (batch, candidate, 4) corners or (batch, candidate, 5) oriented boxes, in the network's pixels.
         scores: (batch, candidate, class).
-        reports: given an image's position and its chosen candidates, which of them the framework would report.
+        masks: where an empty mask drops a detection: the prototypes, and each candidate's weights of them.
     """
 
     shapes: Tensor
     scores: Tensor
-    reports: Callable[[int, Tensor], Tensor] | None = None
+    masks: tuple[Tensor, Tensor] | None = None
 
 
 class YoloDetector(Detector):
@@ -152,10 +152,11 @@ class YoloDetector(Detector):
         found = []
         for position, (shapes, scores) in enumerate(zip(decoded.shapes, self._merged(decoded.scores))):
             index, labels = self._chosen(shapes, scores)
-            if decoded.reports is not None:
-                reported = decoded.reports(position, index)
-                index, labels = index[reported], labels[reported]
-            found.append(self._in_picture(shapes[index], scores[index, labels], labels, layout, size))
+            each = self._in_picture(shapes[index], scores[index, labels], labels, layout, size)
+            if decoded.masks is not None:  # ultralytics' predictor, unlike its `val`, drops an empty mask
+                prototypes, weights = (part[position] for part in decoded.masks)
+                each = each[yolo_steps.masks_have_pixels(prototypes, weights[index], each, layout, size)]
+            found.append(each)
         return found
 
     def _resized(self, picture: Picture, layout: Layout) -> Picture:

@@ -1,6 +1,7 @@
 """Importing ultralytics without its side effects, and what old checkpoints need from today's classes."""
 
 import builtins
+import io
 import logging
 import os
 import re
@@ -17,7 +18,7 @@ from torch import nn
 
 from detattack.errors import InputError
 
-OLDEST_SUPPORTED = "8.4.190"
+OLDEST_SUPPORTED = "8.4.255"
 """As in pyproject.toml. The heads and losses of earlier releases have other interfaces."""
 
 _QUIET = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
@@ -40,7 +41,7 @@ def _settings_file_kept() -> Iterator[None]:
 
     logging.disable(logging.ERROR)
     try:
-        with mock.patch.object(builtins, "open", guarded_open):
+        with mock.patch.object(builtins, "open", guarded_open), mock.patch.object(io, "open", guarded_open):
             yield
     finally:
         importing = False  # a module that was imported meanwhile may have kept `guarded_open`

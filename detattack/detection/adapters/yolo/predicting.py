@@ -63,6 +63,8 @@ class Predicting:
         own, like_val, stride = source.overrides, bool(settings.like_val), max(int(stride), LEAST_STRIDE)
         if own.get("augment"):
             raise InputError("its overrides ask for test-time augmentation, which is not supported; remove `augment`")
+        if own.get("tile"):
+            raise InputError("its overrides ask for ultralytics' tiling; remove `tile` there, and give ours (--tile)")
         # Before release 6, YOLOv5 had `img_size`: the sizes for training and for testing.
         trained_at = source.training.get("imgsz") or _listed(source.training.get("img_size"))[-1]
         sides = _listed(settings.imgsz or own.get("imgsz") or trained_at or USUAL_IMGSZ)
