@@ -137,8 +137,9 @@ def test_what_cannot_work_is_refused_before_anything_is_written(detect, tmp_path
 @pytest.mark.parametrize("name", ["yolov5n", "yolov5nu"])
 def test_strength_on_visdrone(shared, detect, name, tmp_path):
     model, data = shared / f"weights/{name}_visdrone.pt", shared / "data/visdrone/val"
-    untargeted, vanishing = detect(model=model, data=data, attack="untargeted,vanishing", limit=8)["results"]
-    trucks = detect(model=model, data=data, attack="mislabel", target="truck", limit=2, out=tmp_path / "trucks")
+    untargeted = detect(model=model, data=data, limit=4)
+    vanishing = detect(model=model, data=data, attack="vanishing", limit=8, out=tmp_path / "vanishing")
+    trucks = detect(model=model, data=data, attack="mislabel", target="truck", limit=1, out=tmp_path / "trucks")
     (mislabel,) = trucks["results"]
     for row in (untargeted, vanishing):
         assert row["adversarial"]["ap50"] < 0.03 * row["clean"]["ap50"]

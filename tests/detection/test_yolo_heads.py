@@ -56,7 +56,7 @@ def test_a_head_predicts_as_ultralytics_does_and_yields(models, tmp_path, head):
     for source in (saved(model, tmp_path / "a.pt"), model):
         detector = adapter(source)
         # On a small picture whose padding splits a cell, ultralytics takes a short cut that blurs the masks.
-        for picture in (NOISE[0], resize(NOISE[1], (524, 300))):
+        for picture in (NOISE[0], resize(NOISE[1], (262, 150))):
             assert_same_rows(ours(detector, picture), theirs(model, picture))
     assert_yields(detector)
 
