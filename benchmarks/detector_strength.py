@@ -1,6 +1,6 @@
 """How far our detector attacks and the published ones bring the shared detectors down, on the saved files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,12 +67,14 @@ def mislabel_targets(shared: Path, data: Path, names: list[str]) -> None:
                 target("fabricated boxes, over the clean count", fabricated, at_most=0.1)
 
 
-def baselines(shared: Path, data: Path, names: list[str]) -> None:
+def baselines(shared: Path, data: Path, names: list[str], only: Sequence[str] = ()) -> None:
     row("model", "attack", "AP50", "AP", "ASR (not kept)", "SSIM", "L∞", "L2", "pixels", "s/image", "fitting, s")
     for name in names:
         attacks = ["untargeted", "vanishing", "tog-untargeted", "tog-vanishing", "universal", "ssa", "noise"]
         attacks += ["dag", "rap", "uea", "poa"] if name == "cascade" else []
-        report = detect(data=data, attack=attacks, fit_data=shared / "data/visdrone/train", **models(shared, [name]))
+        report = detect(
+            data=data, attack=only or attacks, fit_data=shared / "data/visdrone/train", **models(shared, [name])
+        )
         row(name, f"clean, {report['images']} images", report["clean"]["ap50"], report["clean"]["ap"])
         for result in report["results"]:
             scores, spent = result["adversarial"], result["seconds"]
@@ -126,6 +128,7 @@ PARTS: dict[str, Callable[[Path, Path, list[str]], None]] = {
     "small": small_budgets,
     "mislabel": mislabel_targets,
     "baselines": baselines,
+    "uea": lambda shared, data, names: baselines(shared, data, ["cascade"], ["uea", "noise"]),
     "transfer": transfer,
     "osfd": beside_osfd,
     "detr": to_detr,

@@ -35,15 +35,15 @@ _SCHEDULES = {
     "aconvnet": _Schedule(50),
     "alexnet": _Schedule(25, 3e-4, 1e-3),
     "densenet121": _Schedule(15),
-    "inceptionv3": _Schedule(18, 1e-3),
+    "inceptionv3": _Schedule(24, 1e-3),
     "mobilenetv2": _Schedule(30, 3e-3, 3e-3),
     "mobilevitv2": _Schedule(18, 3e-3, 3e-3),
     "pvtv2": _Schedule(26, 1e-3, 3e-3),
     "resnet18": _Schedule(10),
-    "resnet50": _Schedule(14),
+    "resnet50": _Schedule(18),
     "squeezenet": _Schedule(35, 6e-4, 1e-3),
-    "swin": _Schedule(25, 3e-4, 1e-3),
-    **dict.fromkeys(("vgg16", "vgg19"), _Schedule(12, 4e-4)),
+    "swin": _Schedule(30, 3e-4, 1e-3),
+    **dict.fromkeys(("vgg16", "vgg19"), _Schedule(14, 4e-4)),
 }
 """Epochs, and the peak rates of AdamW and Muon. Networks and heads without BatchNorm need the lower rates."""
 

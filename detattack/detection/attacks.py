@@ -167,6 +167,7 @@ ATTACKS = {
         reads=("steps", "fit_data"),
         bounded=False,
         needs=(Capability.PROPOSALS,),
+        revision=2,
     ),
     "poa": Attack(
         summary="Pick-Object-Attack on one class; two-stage detectors",

@@ -24,8 +24,9 @@ _DAG_LEAST_IOU = _DAG_LEAST_SCORE = 0.1
 _RAP_LEAST_IOU, _RAP_LEAST_SCORE = 0.3, 0.01
 _RAP_MOST_ERROR = 1e-4
 """The mean squared change at a PSNR of 40 dB."""
-_UEA_FEATURE_WEIGHTS, _UEA_DISTANCE_WEIGHT = (1e-4, 2e-4), 0.05
-_UEA_RATE = 1e-4
+_UEA_FEATURE_WEIGHTS = 1e-4, 2e-4
+_UEA_DISTANCE_WEIGHT, _UEA_RATE = 0.005, 2e-3
+"""The paper has 0.05 and 0.0001. With those, a short fitting mostly learns to change less."""
 _PATTERN_SIDE = 32
 """In the network's pixels. A convolution treats every place alike, so each repeat of a pattern is one more example."""
 _SSA_THICKNESS = 3
