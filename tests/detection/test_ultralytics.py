@@ -121,7 +121,7 @@ def test_a_settings_file_in_any_state_is_left_alone(tmp_path, content):
         file.write_text(content)
     with compat.without_side_effects():
         assert SettingsManager(file)["runs_dir"]  # what the import runs
-    assert (file.read_text() if file.exists() else None) == content
+    assert [each.read_text() for each in tmp_path.iterdir()] == ([] if content is None else [content])
 
 
 def test_an_older_ultralytics_is_named_as_the_cause(monkeypatch):

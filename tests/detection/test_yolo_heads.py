@@ -229,4 +229,4 @@ def test_an_ensemble_on_a_gpu(models, cards):
 def test_on_a_gpu(models, cards, head, nms_free):
     options = {"head": "one-to-one"} if nms_free else {}
     waits = waits_of_a_step(cards, models(head, nms_free), NOISE[0], attack="tog-untargeted", **options)
-    assert bool(waits) == (head in ("OBB", "RTDETRDecoder", "WorldDetect"))  # all of them in ultralytics' own code
+    assert bool(waits) == (head in ("OBB", "RTDETRDecoder"))  # all of them in ultralytics' own code

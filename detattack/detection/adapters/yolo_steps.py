@@ -53,7 +53,7 @@ def oriented_survivors(shapes: Tensor, groups: Tensor, iou: float, most: int) ->
 
 
 def masks_have_pixels(prototypes: Tensor, weights: Tensor, found: Detections, layout: Layout, size: Size) -> np.ndarray:
-    """Whether each detection's mask is positive at any of the picture's pixels in its box.
+    """Whether each detection's mask is positive at any of the picture's pixels whose centre is in its box.
 
     Args:
         prototypes: (mask, row, column) over the network's whole input.
@@ -64,7 +64,7 @@ def masks_have_pixels(prototypes: Tensor, weights: Tensor, found: Detections, la
     """
     rows, columns = _places_on_prototypes(layout, size, layout.padded[0] // prototypes.shape[1])
     prototypes, weights, filled = prototypes.cpu(), weights.cpu(), np.zeros(len(found), bool)
-    for i, (x1, y1, x2, y2) in enumerate(np.ceil(found.boxes).astype(int).tolist()):
+    for i, (x1, y1, x2, y2) in enumerate(np.ceil(found.boxes - 0.5).astype(int).tolist()):
         if x1 < x2 and y1 < y2:
             down, read_rows = _interpolation(rows[y1:y2])
             across, read_columns = _interpolation(columns[x1:x2])

@@ -1,7 +1,6 @@
 """Importing ultralytics without its side effects, and what old checkpoints need from today's classes."""
 
 import builtins
-import io
 import logging
 import os
 import re
@@ -18,7 +17,7 @@ from torch import nn
 
 from detattack.errors import InputError
 
-OLDEST_SUPPORTED = "8.4.255"
+OLDEST_SUPPORTED = "8.4.277"
 """As in pyproject.toml. The heads and losses of earlier releases have other interfaces."""
 
 _QUIET = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
@@ -32,19 +31,32 @@ def _settings_file_kept() -> Iterator[None]:
     Those writes are discarded, and so are the messages that announce them. It still reads the user's file, and
     still writes it when they change a setting later.
     """
-    plain_open, importing, silenced = builtins.open, True, logging.root.manager.disable
+    plain_open, plain_replace, importing, silenced = builtins.open, os.replace, True, logging.root.manager.disable
+
+    def is_guarded(file: Any) -> bool:
+        return importing and Path(str(file)).name in ("settings.json", "settings.yaml")
 
     def guarded_open(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        if importing and "w" in mode and Path(str(file)).name in ("settings.json", "settings.yaml"):
+        if "w" in mode and is_guarded(file):
             file = os.devnull
         return plain_open(file, mode, *args, **options)
 
+    def guarded_replace(source: Any, target: Any, **options: Any) -> None:
+        if is_guarded(target):
+            os.remove(source)
+        else:
+            plain_replace(source, target, **options)
+
     logging.disable(logging.ERROR)
     try:
-        with mock.patch.object(builtins, "open", guarded_open), mock.patch.object(io, "open", guarded_open):
+        with (
+            mock.patch("os.replace", guarded_replace),
+            mock.patch("builtins.open", guarded_open),  # a fork of an earlier release writes the file in place
+            mock.patch("io.open", guarded_open),
+        ):
             yield
     finally:
-        importing = False  # a module that was imported meanwhile may have kept `guarded_open`
+        importing = False  # a module that was imported meanwhile may have kept one of the guards
         logging.disable(silenced)
 
 
