@@ -208,12 +208,15 @@ def test_the_gradient_is_whole_where_mmdet_detaches(name):
     def widths(images):
         return sides(heads_on(detector, images)[0].boxes).double().sum()
 
-    images = to_tensor([NOISE]).requires_grad_()
-    (slope,) = torch.autograd.grad(widths(images), images)
-    with torch.no_grad():
-        steps = [length * slope / slope.norm() for length in (2e-3, 5e-4, 1e-4)]  # a longer one may cross a jump
-        measured = [float((widths(images + step) - widths(images - step)) / (2 * step.norm())) for step in steps]
-    assert pytest.approx(slope.norm().item(), rel=0.05) in measured
+    def measured_over_computed(seed):
+        images = to_tensor([np.random.default_rng(seed).integers(0, 256, NOISE.shape, np.uint8)]).requires_grad_()
+        (slope,) = torch.autograd.grad(widths(images), images)
+        step = 5e-4 * slope / slope.norm()
+        with torch.no_grad():
+            return float((widths(images + step) - widths(images - step)) / (2 * step.norm() * slope.norm()))
+
+    # On one picture, the step may cross a jump in the outputs.
+    assert np.median([measured_over_computed(seed) for seed in (1, 2, 3)]) == pytest.approx(1, abs=0.03)
 
 
 def test_the_loss_asks_no_other_rank(monkeypatch):
