@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -29,6 +30,17 @@ SHAPES = ["bar", "disc", "ring"]
 def pytest_collection_modifyitems(items):
     """The manual's examples are the longest test, so they start first and no worker waits for them at the end."""
     items.sort(key=lambda item: item.path.name != "test_docs.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def threads_stay():
+    """ultralytics takes every core whenever it predicts, and two workers that both do so crawl."""
+    from detattack.detection.adapters.yolo import compat
+
+    with compat.without_side_effects():
+        from ultralytics.utils import torch_utils
+    with mock.patch.object(torch_utils, "cpu_threads", lambda most=None: torch.get_num_threads()):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -128,7 +128,7 @@ def test_an_older_ultralytics_is_named_as_the_cause(monkeypatch):
     monkeypatch.setattr("ultralytics.__version__", "8.3.200")
     with pytest.raises(InputError, match=r"ultralytics 8\.3\.200 is installed, and detattack needs 8\.4"):
         runpy.run_path(compat.__file__)
-    assert f'"ultralytics>={compat.OLDEST_SUPPORTED},' in (ROOT / "pyproject.toml").read_text()
+    assert f'"ultralytics=={compat.OLDEST_SUPPORTED}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_the_trainer_attacks_without_touching_batchnorm_or_gradients(scenes, tmp_path):
