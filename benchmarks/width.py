@@ -1,6 +1,7 @@
 """Every attack through each interface on a few images, and `vanishing` at ten times the usual size."""
 
 import json
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
@@ -72,7 +73,8 @@ def interfaces(shared: Path, folder: Path) -> None:
             given = {"attack": name} | ({"steps": 2} if "steps" in ATTACKS[name].reads else {})
             times.append(seconds(partial(Attacker(model, config=options["config"], **given), pictures), 0))
             config.custom_hooks = [{"type": "AttackHook", **given}]
-            times.append(seconds(Runner.from_cfg(config).test, 0))
+            with redirect_stdout(None):  # pycocotools prints every figure
+                times.append(seconds(Runner.from_cfg(config).test, 0))
         row(name, *(round(1000 * spent / len(pictures)) for spent in times))
 
 
