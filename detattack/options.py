@@ -141,7 +141,10 @@ class Options:
     )
     norm: str = _option("linf", _NORM, _ATTACKS, "linf (default), l2, or rms, which goes below one grey level")
     steps: int | None = _option(
-        None, whole(1), f"{_ATTACKS} harden", "gradient steps (default 10; training steps for a generator)"
+        None,
+        whole(1),
+        f"{_ATTACKS} harden",
+        "gradient steps (default: the attack's own; training steps for a generator)",
     )
     step_size: float | None = _option(
         None, fraction, f"cls {_DETECTOR_ATTACKS}", "a constant step, in place of the attack's schedule"

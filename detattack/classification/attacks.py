@@ -13,7 +13,8 @@ from detattack.core.recipes import Recipe, quarter, shrinking
 
 USUAL_EPS = 0.06
 USUAL_COLOUR_EPS = 16 / 255
-DEFAULT = "pgd"
+DEFAULT = "margin-pgd"
+"""`pgd` fools far fewer chips on some networks, which would make them look safer than they are."""
 AUTO = ("pgd", "margin-pgd", "mi-fgsm")
 """What `auto` tries."""
 LADDER = {"margin-pgd": 6}

@@ -53,7 +53,7 @@ def test_names_stay_text_and_heat_maps_appear(classify, networks, chips, browse,
     page = browse("--dump-dom")
     assert "<img" not in page
     assert "&lt;img src=x onerror=" in page
-    for heading in ("Transfer, pgd", "Success by class", "Confusion matrix"):
+    for heading in ("Transfer, margin-pgd", "Success by class", "Confusion matrix"):
         assert heading in page
 
 
