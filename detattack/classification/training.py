@@ -17,7 +17,6 @@ from detattack.core.randomness import global_seed
 
 USUAL_BATCH = 32
 
-_LABEL_SMOOTHING = 0.1
 _FULL_SET, _MOST_STRETCH = 2400, 4
 """The schedules are for at least this many chips. A smaller set gets more epochs, up to so many times."""
 
@@ -122,7 +121,8 @@ def train(
                 inputs = preprocessing(_augmented(chips[index] / 255, crop))
                 with torch.autocast("cpu", torch.bfloat16, enabled=reduced):
                     logits = network(inputs)
-                loss = F.cross_entropy(logits.float(), answers[index], label_smoothing=_LABEL_SMOOTHING)
+                # No label smoothing: it gains little accuracy, and hides the gradient from the published attacks.
+                loss = F.cross_entropy(logits.float(), answers[index])
                 optimiser.lower(loss)
             bar.set_postfix(loss=loss.item())
     if not len(held_out):
