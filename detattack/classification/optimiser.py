@@ -1,6 +1,6 @@
 """How a classifier's weights are updated in training: Muon for its hidden matrices, and AdamW for the rest.
 
-On a few thousand chips, Muon (Jordan et al. 2024) needs about a third of AdamW's epochs.
+On a few thousand chips, Muon (Jordan et al. 2024) needs about half of AdamW's epochs.
 """
 
 import math
