@@ -17,7 +17,6 @@ from detattack.data import demo, visdrone
 from detattack.data.detection_sets import load_detection_set
 from detattack.detection.attacks import ATTACKS
 from detattack.options import Options
-from detattack.runtime import cpu_threads
 from tests.classification.test_zoo import enlarged
 from tests.conftest import ROOT, SHAPES, write_chips
 from tests.mmdet.conftest import BOXES, LOAD, PACK, RESIZE, as_json, stock_config, use_data
@@ -106,8 +105,7 @@ def test_every_example_runs(folder, monkeypatch):
 
                 assert HOOKS.build(runpy.run_path("cascade_attack.py")["custom_hooks"][0])
             else:
-                with cpu_threads(torch.get_num_threads()):
-                    exec(text, {})
+                exec(text, {})
 
 
 def test_links_lead_somewhere():

@@ -37,6 +37,7 @@ HEADS = {
 
 @pytest.fixture(autouse=True)
 def threads_come_back():
+    """With an export, ultralytics' predictor also lowers them to two."""
     with cpu_threads(torch.get_num_threads()):
         yield
 
@@ -60,8 +61,7 @@ def export(folder, task, end2end=False, **options):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """The demo detector's export."""
-    with cpu_threads(torch.get_num_threads()):
-        return YOLO(shutil.copy(demo.DETECTOR, tmp_path_factory.mktemp("onnx"))).export(format="onnx", simplify=False)
+    return YOLO(shutil.copy(demo.DETECTOR, tmp_path_factory.mktemp("onnx"))).export(format="onnx", simplify=False)
 
 
 def assert_predicts_as_ultralytics(file, pictures, task="detect", **settings):

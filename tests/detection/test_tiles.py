@@ -42,18 +42,13 @@ def test_predictions_are_sahis(frame):
     from sahi import AutoDetectionModel
     from sahi.predict import get_sliced_prediction
 
-    from detattack.runtime import cpu_threads
-
     attacker = Attacker(demo.DETECTOR, tile=512, tile_overlap=0.3)
     check_detector(attacker.detector, [frame])
     ours = attacker.detect([frame])[0].confident(0.25)
-    with cpu_threads(torch.get_num_threads()):
-        model = AutoDetectionModel.from_pretrained(
-            "ultralytics", model_path=str(demo.DETECTOR), confidence_threshold=0.25
-        )
-        model.model.overrides["iou"] = 0.7
-        sliced = {"slice_height": 512, "slice_width": 512, "overlap_height_ratio": 0.3, "overlap_width_ratio": 0.3}
-        result = get_sliced_prediction(frame, model, verbose=0, **sliced)
+    model = AutoDetectionModel.from_pretrained("ultralytics", model_path=str(demo.DETECTOR), confidence_threshold=0.25)
+    model.model.overrides["iou"] = 0.7
+    sliced = {"slice_height": 512, "slice_width": 512, "overlap_height_ratio": 0.3, "overlap_width_ratio": 0.3}
+    result = get_sliced_prediction(frame, model, verbose=0, **sliced)
     theirs = Detections.of([[*p.bbox.to_xyxy(), p.score.value, p.category.id] for p in result.object_prediction_list])
     assert len(ours) > 10
     assert ours.rows() == pytest.approx(theirs.best_first().rows(), abs=0.01)

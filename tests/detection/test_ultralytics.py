@@ -15,7 +15,6 @@ from detattack.data import demo
 from detattack.data.images import read_picture
 from detattack.detection.adapters import load_detector
 from detattack.detection.adapters.yolo import compat
-from detattack.runtime import cpu_threads
 from detattack.trainers import adversarial_trainer
 from tests.conftest import ROOT, calm, rows_of
 from tests.detection.yolo_models import CPU, NOISE, adapter, assert_same_rows, ours, theirs
@@ -23,12 +22,6 @@ from tests.detection.yolo_models import CPU, NOISE, adapter, assert_same_rows, o
 # isort: split
 from ultralytics import YOLO
 from ultralytics.utils import SettingsManager
-
-
-@pytest.fixture(autouse=True)
-def threads_come_back():
-    with cpu_threads(torch.get_num_threads()):
-        yield
 
 
 @pytest.mark.parametrize("name", ["yolov5n_coco", "yolov5n_visdrone", "yolov5nu_visdrone"])

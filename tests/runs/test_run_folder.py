@@ -17,7 +17,6 @@ from detattack import InputError
 from detattack.data import demo
 from detattack.detection.adapters.yolo.anchor_free import AnchorFreeDetector
 from detattack.runs import folder as folder_module
-from detattack.runtime import cpu_threads
 from tests.conftest import TWO_RANKS, saved_images
 
 
@@ -33,13 +32,12 @@ def test_the_report_is_what_other_tools_find_on_the_saved_files(detect, tmp_path
     assert (report["format"], report["images"], report["linf"]) == (1, 6, 2)
     assert 0 < report["seconds"]["attack"] < report["seconds"]["total"]
     assert 0.05 < report["adversarial"]["ap50"] < 0.9 * report["clean"]["ap50"]
-    with cpu_threads(torch.get_num_threads()):
-        model, settings = YOLO(demo.DETECTOR), {"conf": 0.001, "iou": 0.7, "max_det": 500}
-        theirs = [
-            {"image_id": path.stem, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
-            for path in (run / "images").iterdir()
-            for x1, y1, x2, y2, score, label in model.predict(path, **settings)[0].boxes.data.tolist()
-        ]
+    model, settings = YOLO(demo.DETECTOR), {"conf": 0.001, "iou": 0.7, "max_det": 500}
+    theirs = [
+        {"image_id": path.stem, "category_id": int(label), "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
+        for path in (run / "images").iterdir()
+        for x1, y1, x2, y2, score, label in model.predict(path, **settings)[0].boxes.data.tolist()
+    ]
     truth = COCO(run / "ground_truth.json")
     for results in (theirs, str(run / "adversarial.json")):
         check = COCOeval(truth, truth.loadRes(results), "bbox")
