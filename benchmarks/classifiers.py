@@ -7,13 +7,17 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
 
 import detattack
 from benchmarks.common import arguments, classify, peak_gigabytes, row, seconds, target
+from detattack.classification import training
+from detattack.classification.classifier import Classifier
 from detattack.classification.zoo import build, load_classifier
+from detattack.core import winograd
 from detattack.core.pixels import to_tensor
 from detattack.data.chips import load_chips
 
@@ -107,6 +111,27 @@ class Suite(Zoo):
                 ours = min(run()[0]["seconds"]["attack"] for _ in range(2))
                 row(path.stem, precision, theirs, ours, theirs / ours)
 
+    def winograd_speed(self) -> None:
+        """VGG16 in float32. Winograd's convolution is switched on whatever the processor, to show where it pays."""
+        chips = torch.randint(256, (35, 1, 128, 128), dtype=torch.uint8)  # one batch, and the held-out tenth
+        images, labels = (chips[:16, :, :96, :96] / 255).requires_grad_(), torch.zeros(len(chips), dtype=torch.long)
+
+        def times(used: bool) -> tuple[float, float]:
+            with mock.patch.object(winograd, "pays_here", return_value=used):
+                model = Classifier(build("vgg16", 10, 1))
+                model.prepare(1, 96, 96, "float32")
+                options: dict[str, Any] = {"epochs": 3, "batch": 32, "seed": 0, "device": images.device}
+                train = partial(training.train, "vgg16", chips, labels, 10, progress=False, **options)
+                return seconds(lambda: model.fast_logits(images).std().backward(), 2), seconds(train, 0)
+
+        for name, plain, ours in zip(("an attack's gradient", "three steps of training"), times(False), times(True)):
+            row(
+                f"{name}: seconds with torch's convolution and with Winograd's, and their ratio",
+                plain,
+                ours,
+                plain / ours,
+            )
+
     def jsma_speed(self) -> None:
         """The peer gets the model's own 88 px crop: its pixel-by-pixel matrices would take many gigabytes at 128."""
         import torchattacks
@@ -154,4 +179,5 @@ class _Plain(torch.nn.Module):
 
 
 if __name__ == "__main__":
-    Suite.main(__doc__, ["accuracy", "white_box", "sparse", "interference", "photographs", "speed", "jsma_speed"])
+    speeds = ["speed", "jsma_speed", "winograd_speed"]
+    Suite.main(__doc__, ["accuracy", "white_box", "sparse", "interference", "photographs", *speeds])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detattack.core.preparation import has_fast_bfloat16
+from detattack.core.devices import exact_float32
 
 _WEIGHT_DECAY = 0.05
 _LARGEST_GRADIENT = 2.0
@@ -32,7 +32,6 @@ class _Muon(torch.optim.Optimizer):
     def __init__(self, weights: Sequence[Tensor], rate: float) -> None:
         super().__init__(weights, {"lr": rate, "momentum": 0.95})
         self._velocities = [torch.zeros_like(weight) for weight in weights]
-        self._dtype = torch.bfloat16 if has_fast_bfloat16(weights[0].device) else torch.float32
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -41,21 +40,30 @@ class _Muon(torch.optim.Optimizer):
         rate, momentum = group["lr"], group["momentum"]
         for weight, velocity in zip(group["params"], self._velocities):
             ahead = weight.grad.lerp(velocity.lerp_(weight.grad, 1 - momentum), momentum).movedim(1, -1)
-            matrix = _orthogonal(ahead.flatten(1).to(self._dtype))
+            with exact_float32(weight.device):
+                matrix = _orthogonal(ahead.flatten(1))
             length = rate * _STEP_RMS * math.sqrt(max(matrix.shape))
             weight.mul_(1 - rate * _WEIGHT_DECAY).sub_(matrix.reshape(ahead.shape).movedim(-1, 1), alpha=length)
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
-    """The `matrix` with its singular values brought near 1."""
+    """The `matrix` with its singular values brought near 1.
+
+    Each round multiplies it by a polynomial in its Gram matrix. The rounds are made on that smaller matrix alone,
+    which needs float32.
+    """
     if len(matrix) > matrix.shape[1]:
         return _orthogonal(matrix.T).T
     linear, cubic, quintic = _QUINTIC
     matrix = nn.functional.normalize(matrix, dim=(0, 1), eps=1e-7)
+    gram = matrix @ matrix.T
+    factors: list[Tensor] = []
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(gram.addmm(gram, gram, beta=cubic, alpha=quintic))
+        factors[-1].diagonal().add_(linear)
+    return torch.linalg.multi_dot([*reversed(factors), matrix])
 
 
 class Optimiser:

@@ -11,6 +11,7 @@ from tqdm import trange
 from detattack.classification.classifier import Classifier, Preprocessing
 from detattack.classification.optimiser import Optimiser
 from detattack.classification.zoo import build
+from detattack.core import winograd
 from detattack.core.loop import gradients_on
 from detattack.core.preparation import has_fast_bfloat16
 from detattack.core.randomness import global_seed
@@ -34,12 +35,12 @@ _SCHEDULES = {
     "aconvnet": _Schedule(50),
     "alexnet": _Schedule(25, 3e-4, 1e-3),
     "densenet121": _Schedule(15),
-    "inceptionv3": _Schedule(24, 1e-3),
+    "inceptionv3": _Schedule(18, 1e-3),
     "mobilenetv2": _Schedule(30, 3e-3, 3e-3),
     "mobilevitv2": _Schedule(18, 3e-3, 3e-3),
     "pvtv2": _Schedule(26, 1e-3, 3e-3),
     "resnet18": _Schedule(10),
-    "resnet50": _Schedule(18),
+    "resnet50": _Schedule(12),
     "squeezenet": _Schedule(35, 6e-4, 1e-3),
     "swin": _Schedule(30, 3e-4, 1e-3),
     **dict.fromkeys(("vgg16", "vgg19"), _Schedule(14, 4e-4)),
@@ -79,10 +80,13 @@ class _StridedDepthwise(nn.Conv2d):
             return F.conv2d(padded, weight, bias, self.stride, 0, self.dilation, self.groups).to(input.dtype)
 
 
-def _speed_up_depthwise(network: nn.Module) -> None:
+def _speed_up(network: nn.Module) -> None:
+    """Give the convolutions of a `network` on a CPU their faster forms, in place."""
     for module in network.modules():
-        if type(module) is nn.Conv2d and module.groups > 1 and module.stride != (1, 1):
-            module.__class__ = _StridedDepthwise
+        if type(module) is nn.Conv2d:
+            winograd.speed_up(module)
+            if module.groups > 1 and module.stride != (1, 1):
+                module.__class__ = _StridedDepthwise
 
 
 @gradients_on()
@@ -115,7 +119,7 @@ def train(
         chips, answers = chips.to(device), labels.to(device)
         reduced = device.type == "cpu" and has_fast_bfloat16(device)
         if device.type == "cpu":
-            _speed_up_depthwise(network)
+            _speed_up(network)
         for _ in (bar := trange(epochs, desc=f"training {arch}", unit="epoch", disable=not progress)):
             for index in taught[torch.randperm(len(taught))].to(device).tensor_split(batches):
                 inputs = preprocessing(_augmented(chips[index] / 255, crop))

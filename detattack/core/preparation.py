@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from detattack.core import stem
+from detattack.core import stem, winograd
 from detattack.core.devices import exact_float32
 from detattack.core.modules import tensors_in, watching
 from detattack.errors import out_of_memory
@@ -130,6 +130,7 @@ def _channels_last[M: nn.Module](model: M) -> M:
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
             stem.speed_up(module)
+            winograd.speed_up(module)
         elif isinstance(module, nn.SiLU):
             module.inplace = False  # in place, autograd has to copy the input first
     return own

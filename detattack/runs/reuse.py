@@ -14,6 +14,7 @@ import cv2
 import numpy as np
 import torch
 
+from detattack.core import winograd
 from detattack.core.pixels import Picture
 from detattack.core.preparation import has_fast_bfloat16
 from detattack.data.images import read_picture
@@ -52,7 +53,7 @@ def _arithmetic(device: torch.device) -> str | None:
     """What decides the rounding, besides the threads. None on a GPU, where some sums run in a new order every time."""
     if device.type != "cpu":
         return None
-    machine = platform.node(), torch.backends.cpu.get_cpu_capability(), has_fast_bfloat16(device)
+    machine = platform.node(), torch.backends.cpu.get_cpu_capability(), has_fast_bfloat16(device), winograd.pays_here()
     return digest([*machine, str(torch.__version__), cv2.__version__])
 
 

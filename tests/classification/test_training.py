@@ -17,10 +17,8 @@ def test_a_small_set_gets_more_epochs():
     assert [training._Schedule(10).epochs_for(chips) for chips in (50_000, 2400, 1200, 30)] == [10, 10, 20, 40]
 
 
-@pytest.mark.parametrize("bfloat16", [False, True])
-def test_hidden_kernels_take_an_orthogonal_step_and_the_other_weights_a_sign_step(monkeypatch, bfloat16):
+def test_hidden_kernels_take_an_orthogonal_step_and_the_other_weights_a_sign_step():
     """The rates start at a 25th of their peaks. Adam's first step is its rate, in every weight."""
-    monkeypatch.setattr(optimiser, "has_fast_bfloat16", lambda device: bfloat16)
     torch.manual_seed(0)
     layers = [nn.Conv2d(1, 16, 3), nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(256, 16)]
     network = nn.Sequential(*layers).to(memory_format=torch.channels_last)
@@ -49,7 +47,7 @@ def test_three_steps_are_those_of_torchs_muon():
 
 def test_the_faster_depthwise_layer_gives_the_same_output_and_gradient():
     plain = nn.Sequential(nn.Conv2d(8, 8, (3, 5), 2, (1, 2), groups=8))
-    training._speed_up_depthwise(fast := copy.deepcopy(plain))
+    training._speed_up(fast := copy.deepcopy(plain))
     assert type(fast[0]) is not nn.Conv2d
     images = torch.rand(2, 8, 9, 12, generator=torch.Generator().manual_seed(0))
     for network in (plain, fast):
