@@ -18,6 +18,8 @@ from tests.devices.imitation import imitated_cards
 from tests.toys import Brightness, write_greys
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+# Many tests expect identical images, which only a CPU gives. They imitate the cards that they need.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
