@@ -2,7 +2,7 @@
 
 This is Winograd's F(4×4, 3×3). A 6×6 tile of the input and the kernel are each carried to 36 points, where the
 convolution is one matrix product for each point. The 36 results then give a 4×4 block of the output. It
-rounds about ten times as much as torch's kernel, so only passes that give a gradient use it, and no prediction does.
+rounds otherwise than torch's kernel, so only passes that give a gradient use it, and no prediction does.
 """
 
 from typing import Any
@@ -41,7 +41,7 @@ with torch.inference_mode(False):
 
 
 def pays_here() -> bool:
-    """Whether this processor is of the kind on which the gain was measured. AVX-512 doubles torch's own speed."""
+    """Whether this processor is of the kind on which the gain was measured. With AVX-512 it is unmeasured."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
